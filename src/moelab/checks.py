@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument and quote its value."""
 
 import math
+from collections.abc import Collection
 from numbers import Integral, Real
 
 import torch
@@ -22,9 +23,20 @@ def check_number(name: str, value: float, *, positive: bool = False, below: floa
         raise ValueError(f"{name} must be in {'(' if positive else '['}0, {below}), got {value}")
 
 
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
 def check_tensor(name: str, value: Tensor) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def check_ids(name: str, ids: Tensor) -> None:
+    check_tensor(name, ids)
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {ids.dtype}")
 
 
 def check_batch(name: str, batch: Tensor, width: int, mask: Tensor | None, device: torch.device) -> None:

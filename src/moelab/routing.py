@@ -1,13 +1,15 @@
 """What gates, kernels and layers hand to each other.
 
-Shape letters, here and everywhere: T tokens, E experts, K choices per token, R = T·K routes,
-D model width, I expert width, O output width. Route t·K + k is token t's k-th choice.
+Shape letters, here and everywhere: T tokens, E experts, K choices per token, R rows (T·K routes,
+or a bound on the filled ones), D model width, I expert width, O output width.
+Route t·K + k is token t's k-th choice.
 """
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -18,11 +20,14 @@ class Routing:
     Attributes:
         experts: int64 [T, K] expert ids, best first; -1 is an empty slot.
         weights: [T, K] weight of each route; 0 in an empty slot.
-        logits: [T, E] router output, without noise or bias.
+        logits: [T, E] router output, without noise or selection bias. Any identity experts' follow.
         demand: int64 [E] routes asking for each expert, before capacity.
         losses: unscaled auxiliary losses by name.
-        chosen: [T, K] ids before capacity. Passed back as `experts=`, they replay the decision.
+        chosen: [T, K] ids before capacity, where an identity expert's is E or more.
         coefficients: the factor of each loss in `aux_loss`.
+        max_routes: a bound on the filled slots that the host knows, by which buffers are sized.
+        weigh_inputs: whether the weights multiply the experts' inputs instead of their outputs.
+        identity_weight: [T] the factor with which identity experts add the token itself to its output.
     """
 
     experts: Tensor
@@ -32,13 +37,26 @@ class Routing:
     losses: Mapping[str, Tensor]
     _: KW_ONLY
     chosen: Tensor | None = None
-    coefficients: Mapping[str, float] = field(default_factory=dict)
+    coefficients: Mapping[str, float | Tensor] = field(default_factory=dict)
+    max_routes: int | None = None
+    weigh_inputs: bool = False
+    identity_weight: Tensor | None = None
 
     @property
     def aux_loss(self) -> Tensor:
         """The scalar to add to the task loss."""
-        terms = [factor * self.losses[name] for name, factor in self.coefficients.items() if factor]
+        terms = [factor * self.losses[name] for name, factor in self.coefficients.items() if counts_in_aux_loss(factor)]
         return sum(terms[1:], terms[0]) if terms else self.logits.new_zeros(())
+
+
+def counts_in_aux_loss(coefficient: float | Tensor) -> bool:
+    """A loss with coefficient 0 is left out, so that its NaN cannot spread. A tensor's value is not read."""
+    return isinstance(coefficient, Tensor) or coefficient != 0
+
+
+def unpadded(batch: Tensor, mask: Tensor | None) -> Tensor:
+    """`batch` [..., N] with zeros where `mask` [...] is False. Padding may hold NaN, which no product would cancel."""
+    return batch if mask is None else torch.where(mask[..., None], batch, 0)
 
 
 @dataclass(frozen=True)
@@ -46,7 +64,7 @@ class Plan:
     """Routes sorted by expert. Kernels keep one row per route, in this order.
 
     The sort is stable and puts empty slots last. Their rows, from `offsets[E]` on, are never
-    written or read. All tensors are int32.
+    written or read. A route that finds no row among the R is an empty slot. All tensors are int32.
 
     Attributes:
         routes: [R] the route in each row.

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from moelab import gates
-from moelab.gates.balance import BiasUpdate, Loss, ZLoss
+from moelab.gates.balance import Loss, ZLoss
 from moelab.gates.score import Softmax
 from moelab.gates.select import TopK
+from moelab.gates.update import BiasUpdate
 from moelab.gates.weigh import ScoreWeights
 
 every_preset = pytest.mark.parametrize("name", gates.names())

@@ -1,18 +1,25 @@
-"""Stage 5, balance: losses on a batch's routing, and updates of the bias between steps."""
+"""Stage 5, balance: losses on a batch's routing."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from moelab.checks import check_number
+from moelab.checks import check_choice, check_number
+from moelab.gates.counting import Counter, TimesSnapshot
 from moelab.gates.ids import best, tally
+from moelab.gates.ranks import Ranks, add_up
 from moelab.gates.score import Scores
 from moelab.routing import Routing
+
+SCOPES = ("micro_batch", "sequence", "global")
 
 
 class Loss(nn.Module):
     """A scalar `forward(scores, routing)`, reported as `name` and added to `aux_loss` times `weight`."""
 
     name: str
+    weight: float | Tensor
 
     def __init__(self, weight: float) -> None:
         super().__init__()
@@ -28,35 +35,144 @@ def _balance(counts: Tensor, probabilities: Tensor) -> Tensor:
     return counts.shape[-1] * (counts * probabilities).sum(-1) / counts.sum(-1).clamp(min=1)
 
 
+def _chosen(routing: Routing) -> Tensor:
+    return routing.experts if routing.chosen is None else routing.chosen
+
+
 class BalanceLoss(Loss):
-    """E·Σₑ fₑ·Pₑ: share of demand times mean probability; 1 at uniform load (Fedus et al. 2021, eq. 4)."""
+    """E·Σₑ fₑ·Pₑ: share of demand times mean probability; 1 at uniform load (Fedus et al. 2021, eq. 4).
+
+    Args:
+        weight: its factor in `aux_loss`.
+        scope: the tokens that f counts.
+            "micro_batch": those of this call.
+            "sequence": those of each sequence; the loss is the mean over the sequences with real tokens.
+            "global": in training, those of the step so far on all ranks (Qiu et al. 2025, algorithm 1).
+        num_experts: E, which the scope "global" needs for its counts.
+        ranks: the ranks of that scope; by default all, if torch.distributed is initialised.
+    """
 
     name = "balance"
 
+    def __init__(
+        self, weight: float, scope: str = "micro_batch", *, num_experts: int | None = None, ranks: Ranks | None = None
+    ) -> None:
+        super().__init__(weight)
+        check_choice("balance_scope", scope, SCOPES)
+        self.scope, self.ranks = scope, ranks or Ranks(1)
+        if scope == "global":
+            if num_experts is None:
+                raise ValueError('the scope "global" needs num_experts')
+            self.counter = Counter(num_experts)
+
+    def routes(self, scores: Scores, routing: Routing) -> Tensor:
+        """The ids [T, K] that f counts."""
+        return _chosen(routing)
+
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
-        return _balance(routing.demand, scores.mean(scores.probabilities))
+        ids, num_experts = self.routes(scores, routing), len(routing.demand)
+        if self.scope == "sequence":
+            lengths = scores.real(torch.ones_like(ids[:, :1])).unflatten(0, scores.sequences).sum(1)
+            means = scores.real(scores.probabilities).unflatten(0, scores.sequences).sum(1) / lengths.clamp(min=1)
+            counts = tally(ids.unflatten(0, scores.sequences).flatten(1), num_experts)
+            return _balance(counts, means).sum() / (lengths > 0).sum().clamp(min=1)
+        counts = routing.demand if ids is routing.chosen else tally(ids.flatten(), num_experts)
+        means = scores.mean(scores.probabilities)
+        if self.scope == "micro_batch" or not self.training:
+            return _balance(counts, means)
+        scores.count(self.counter, counts)
+        counts = add_up(self.counter.on(counts.device) + counts, self.ranks.group)
+        return TimesSnapshot.apply(means, num_experts * counts.to(means.dtype) / counts.sum().clamp(min=1)).sum()
+
+    def extra_repr(self) -> str:
+        return f"weight={self.weight}, scope={self.scope!r}"
 
 
 class FirstChoiceBalanceLoss(BalanceLoss):
     """The balance loss with f counting first choices only, as in GShard."""
 
+    def routes(self, scores: Scores, routing: Routing) -> Tensor:
+        return _chosen(routing)[:, :1]
+
+
+class UnbiasedBalanceLoss(BalanceLoss):
+    """The balance loss with f counting the top-k of the scores without bias or groups (DeepSeek-V3, eq. 17-20)."""
+
+    def routes(self, scores: Scores, routing: Routing) -> Tensor:
+        return scores.real(best(scores.values.detach(), _chosen(routing).shape[1]), fill=-1)
+
+
+class DeviceLoss(Loss):
+    """The balance loss between `num_devices` contiguous groups of experts (DeepSeek-V2, eq. 26-28)."""
+
+    name = "device"
+
+    def __init__(self, weight: float, num_devices: int) -> None:
+        super().__init__(weight)
+        self.num_devices = num_devices
+
+    def by_device(self, per_expert: Tensor) -> Tensor:
+        return per_expert.unflatten(-1, (self.num_devices, -1)).sum(-1)
+
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
-        assert routing.chosen is not None
-        return _balance(tally(routing.chosen[:, 0], len(routing.demand)), scores.mean(scores.probabilities))
+        return _balance(self.by_device(routing.demand), self.by_device(scores.mean(scores.probabilities)))
 
 
-class SequenceBalanceLoss(BalanceLoss):
-    """The balance loss within each sequence, averaged over those with real tokens (DeepSeek-V3, eq. 17-20).
+class CommunicationLoss(DeviceLoss):
+    """Σ over D devices of D/(M·T) × the tokens sent there × its probability (DeepSeek-V2, eq. 29-31).
 
-    f counts the top-k of the unbiased scores.
+    A token goes to at most M = `top_devices` devices.
     """
 
+    name = "communication"
+
+    def __init__(self, weight: float, num_devices: int, top_devices: int) -> None:
+        super().__init__(weight, num_devices)
+        self.top_devices = top_devices
+
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
-        top_k, num_experts = routing.experts.shape[1], len(routing.demand)
-        ids = scores.real(best(scores.values.detach(), top_k), fill=-1).unflatten(0, scores.sequences)
-        lengths = (ids[..., 0] >= 0).sum(1, keepdim=True)
-        probabilities = scores.real(scores.probabilities).unflatten(0, scores.sequences).sum(1) / lengths.clamp(min=1)
-        return _balance(tally(ids.flatten(1), num_experts), probabilities).sum() / (lengths > 0).sum().clamp(min=1)
+        sent = (self.by_device(tally(_chosen(routing), len(routing.demand))) > 0).to(scores.values.dtype)
+        probabilities = self.by_device(scores.mean(scores.probabilities))
+        return (scores.mean(sent) * probabilities).sum() * (self.num_devices / self.top_devices)
+
+
+class SparsityLoss(Loss):
+    """E·Σₑ fₑ·Pₑ with P the mean score and f the count over k·T: a balanced L1 penalty (Wang et al. 2024, ReMoE).
+
+    Give the gate `adapt` as its update. It multiplies the weight by `growth` if the model's layers
+    together asked for more than k routes a token, and else divides it.
+    """
+
+    name = "sparsity"
+
+    def __init__(self, weight: float, top_k: int, growth: float = 1.2) -> None:
+        super().__init__(weight)
+        check_number("sparsity_weight", weight, positive=True)
+        check_number("sparsity_growth", growth, positive=True)
+        if growth < 1:
+            raise ValueError(f"sparsity_growth must be at least 1, got {growth}")
+        self.start, self.top_k, self.growth = weight, top_k, growth
+        del self.weight
+        self.register_buffer("weight", torch.full((), weight, dtype=torch.float32))
+        self.counter = Counter(2, pool=self.name)  # the routes asked for, and their target
+
+    def reset_parameters(self) -> None:
+        self.get_buffer("weight").fill_(self.start)
+
+    def forward(self, scores: Scores, routing: Routing) -> Tensor:
+        target = self.top_k * scores.num_real
+        scores.count(self.counter, torch.stack([routing.demand.sum(), target]))
+        return len(routing.demand) * (routing.demand * scores.mean(scores.values)).sum() / target.clamp(min=1)
+
+    def adapt(self, bias: Tensor, counts: Tensor) -> Tensor:
+        (routes, target), weight = self.counter.total.unbind(), self.get_buffer("weight")
+        moved = torch.where(routes > target, weight * self.growth, weight / self.growth)
+        # From 0 or infinity no product would bring it back.
+        weight.copy_(torch.where(target > 0, moved.clamp(1e-20, 1e20), weight))
+        return bias
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}, growth={self.growth}"
 
 
 class ZLoss(Loss):
@@ -102,17 +218,13 @@ class LoadLoss(Loss):
         return _cv_squared(scores.real(torch.special.ndtr((scores.logits - threshold) / spread)).sum(0))
 
 
-class BiasUpdate(nn.Module):
-    """Loss-free balancing: b ← b + rate·sign(mean count − count) after each step (Wang et al. 2024)."""
+def pooled_balance_loss(routings: Sequence[Routing]) -> Tensor:
+    """transformers' Mixtral loss, for softmax top-k gates: K at uniform load.
 
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        check_number("bias_rate", rate)
-        self.rate = rate
-
-    def forward(self, bias: Tensor, counts: Tensor) -> Tensor:
-        """The new bias [E], given the step's int64 demand [E]."""
-        return bias.add((counts.sum() - len(counts) * counts).sign(), alpha=self.rate)
-
-    def extra_repr(self) -> str:
-        return f"rate={self.rate}"
+    It pools the layers before multiplying, so layers that lean opposite ways hide each other.
+    """
+    if not routings:
+        raise ValueError("pooled_balance_loss needs the routing of at least one layer")
+    logits, ids = torch.cat([routing.logits for routing in routings]), torch.cat([_chosen(r) for r in routings])
+    scores = Scores(logits, logits.softmax(-1), mask=ids[:, 0] >= 0)
+    return ids.shape[1] * _balance(tally(ids.flatten(), logits.shape[1]), scores.mean(scores.values))

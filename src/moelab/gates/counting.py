@@ -1,9 +1,47 @@
 """Counting each training token once, whatever is recomputed."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+
+class Counter(nn.Module):
+    """A sum over the training tokens of a step. A stage adds to it with `Scores.count`; `update_gates` clears it.
+
+    Args:
+        size: the length of `total`.
+        dtype: its type, which no cast of the module changes.
+        pool: a name. `update_gates` first adds up all the model's counters that share it.
+
+    Attributes:
+        total: [size]. It is not a buffer, because DistributedDataParallel would overwrite it with
+            rank 0's between micro-batches.
+    """
+
+    def __init__(self, size: int, dtype: torch.dtype = torch.int64, *, pool: str | None = None) -> None:
+        super().__init__()
+        self.total, self.pool = torch.zeros(size, dtype=dtype), pool
+
+    def on(self, device: torch.device) -> Tensor:
+        """The total, moved to `device` for good. Sharding and loading move buffers without calling `to`."""
+        if self.total.device != device:
+            self.total = torch.zeros_like(self.total, device=device) if self.total.is_meta else self.total.to(device)
+        return self.total
+
+    def reset_parameters(self) -> None:
+        self.total.zero_()
+
+    def get_extra_state(self) -> Tensor:
+        return self.total
+
+    def set_extra_state(self, state: Tensor) -> None:
+        (self.on(state.device) if self.total.is_meta else self.total).copy_(state)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.on(fn(self.total).device)
+        return self
 
 
 @torch.library.custom_op("moelab::add_after", mutates_args=("total",))
@@ -13,21 +51,34 @@ def _add_after(grad: Tensor, total: Tensor, amount: Tensor) -> None:
 
 
 class CountInBackward(torch.autograd.Function):
-    """The identity on `values`, whose backward adds `demand` to `pending`.
+    """The identity on `values`, whose backward adds `amount` to `total`.
 
     Recomputation repeats the forward pass but not the backward pass, so each token counts once.
     `anchor` requires a gradient, which keeps this node in the graph when the router is frozen.
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, pending: Tensor, demand: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-        # Not save_for_backward: another micro-batch may change `pending` first, and that is fine.
-        ctx.pending, ctx.demand = pending, demand.clone()
+    def forward(ctx: Any, anchor: Tensor, total: Tensor, amount: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+        # Not save_for_backward: another micro-batch may change `total` first, and that is fine.
+        ctx.total, ctx.amount = total, amount.clone()
         return tuple(value.view_as(value) for value in values)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        _add_after(grads[0], ctx.pending, ctx.demand)
+        _add_after(grads[0], ctx.total, ctx.amount)
         if not torch.compiler.is_compiling():
-            ctx.demand.zero_()  # a second backward pass through a retained graph brings no new tokens
+            ctx.amount.zero_()  # a second backward pass through a retained graph brings no new tokens
         return None, None, None, *grads
+
+
+class TimesSnapshot(torch.autograd.Function):
+    """`values` times a `snapshot` of a counter. Recomputation would read the counter again, after it has grown."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, snapshot: Tensor) -> Tensor:
+        ctx.snapshot = snapshot
+        return values * snapshot
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.snapshot, None

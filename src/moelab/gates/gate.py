@@ -1,7 +1,7 @@
 """`Gate` runs the five stages and owns what they share: checks, precision, padding and state."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moelab.checks import check_batch, check_tensor
+from moelab.checks import check_batch, check_count, check_ids
 from moelab.gates.balance import Loss
-from moelab.gates.counting import CountInBackward
+from moelab.gates.counting import Counter, CountInBackward
 from moelab.gates.ids import tally
-from moelab.gates.score import Scores, Softmax
-from moelab.routing import Routing
+from moelab.gates.score import Score, Scores
+from moelab.routing import Routing, counts_in_aux_loss, unpadded
 
 
 class Gate(nn.Module):
@@ -27,11 +27,13 @@ class Gate(nn.Module):
         weigh: (scores, ids before capacity, ids after) → weights.
         losses: (scores, routing) → scalar.
         update: (bias, the step's demand) → bias, applied by `moelab.update_gates`.
+        weigh_inputs: whether the weights multiply the experts' inputs instead of their outputs.
+        identity_experts: how many of the last scored experts return the token unchanged. The stages
+            see them as experts; `num_experts` and the routing leave them out.
+        lacks: properties for `moelab.check_gate` to report and not to fail: names, or a reason for each.
 
     Attributes:
         balance_bias: fp32 [E], added to the scores for selection only.
-        pending_demand: int64 [E], the demand counted since the last update. It is not a buffer, because
-            DistributedDataParallel would overwrite it with rank 0's between micro-batches.
     """
 
     balance_bias: Tensor
@@ -39,15 +41,20 @@ class Gate(nn.Module):
     def __init__(
         self,
         *,
-        score: Softmax,
+        score: Score,
         select: Callable[[Scores, Tensor], Tensor],
         capacity: Sequence[nn.Module] = (),
         weigh: Callable[[Scores, Tensor, Tensor], Tensor],
         losses: Sequence[Loss] = (),
         update: Callable[[Tensor, Tensor], Tensor] | None = None,
+        weigh_inputs: bool = False,
+        identity_experts: int = 0,
+        lacks: Collection[str] = (),
     ) -> None:
         super().__init__()
-        self.dim, self.num_experts = score.dim, score.num_experts
+        check_count("identity_experts", identity_experts, minimum=0, maximum=score.num_experts - 1)
+        self.dim, self.num_experts = score.dim, score.num_experts - identity_experts
+        self.weigh_inputs, self.identity_experts, self.lacks = weigh_inputs, identity_experts, lacks
         self.score, self.select = score, select
         self.capacity = nn.ModuleList(capacity)
         self.weigh = weigh
@@ -55,97 +62,161 @@ class Gate(nn.Module):
         self.update = update
         if len(self.losses) < len(losses):
             raise ValueError(f"each loss needs a name of its own, got {[loss.name for loss in losses]}")
-        self.register_buffer("balance_bias", torch.zeros(self.num_experts, dtype=torch.float32))
-        self.pending_demand = torch.zeros(self.num_experts, dtype=torch.int64)
+        self.register_buffer("balance_bias", torch.zeros(score.num_experts, dtype=torch.float32))
+        self.counter = Counter(score.num_experts)
         self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+    @property
+    def pending_demand(self) -> Tensor:
+        """int64 [E], the demand counted since the last update, if the gate has one."""
+        return self.counter.total
 
     def reset_parameters(self) -> None:
         self.balance_bias.zero_()
-        self.pending_demand.zero_()
+        self.counter.reset_parameters()
 
-    def get_extra_state(self) -> Tensor:
-        return self.pending_demand
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self._follow_bias()
-        self.pending_demand.copy_(state)
-
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, experts: Tensor | None = None) -> Routing:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        token_ids: Tensor | None = None,
+        replay: Routing | Tensor | None = None,
+    ) -> Routing:
         """Route `x` [..., D], whose last leading dimension is the sequence.
 
-        `mask` [...] is True for real tokens. `experts` [T, K] replaces the select stage.
+        `mask` [...] is True for real tokens, and `token_ids` [...] are for gates that hash them.
+        `replay`, an earlier routing or ids [T, K], stands in for the select and capacity stages.
         """
         with _full_precision(x):
-            return self._decide(self.score(self._flatten("x", x, self.dim, mask)), x, mask, experts)
+            scores = self.score(self._flatten("x", x, self.dim, mask))
+            return self._decide(_of_batch(scores, x, mask, token_ids), replay)
 
-    def route(self, logits: Tensor, mask: Tensor | None = None, *, experts: Tensor | None = None) -> Routing:
+    def route(
+        self,
+        logits: Tensor,
+        mask: Tensor | None = None,
+        *,
+        token_ids: Tensor | None = None,
+        replay: Routing | Tensor | None = None,
+    ) -> Routing:
         """As `forward`, from given `logits` [..., E]."""
         with _full_precision(logits):
-            scores = self.score.from_logits(self._flatten("logits", logits, self.num_experts, mask))
-            return self._decide(scores, logits, mask, experts)
+            scores = self.score.from_logits(self._flatten("logits", logits, self.score.num_experts, mask))
+            return self._decide(_of_batch(scores, logits, mask, token_ids), replay)
+
+    def expert_capacity(self, num_tokens: int) -> int | None:
+        """The most routes that an expert serves of `num_tokens` real tokens in this mode; None if there is no limit."""
+        return self._bound("expert_capacity", num_tokens)
+
+    def _bound(self, name: str, num_tokens: int) -> int | None:
+        """What the last stage declares. An earlier one's bound would not do: a stage may move routes, or add some."""
+        stage = self.capacity[-1] if len(self.capacity) else self.select
+        return getattr(stage, name)(num_tokens, self.score.num_experts) if hasattr(stage, name) else None
 
     def _flatten(self, name: str, batch: Tensor, width: int, mask: Tensor | None) -> Tensor:
-        """Checked fp32 rows [T, width]. Masked ones are zeroed, since padding may hold NaN."""
+        """Checked fp32 rows [T, width]."""
         check_batch(name, batch, width, mask, self.balance_bias.device)
-        batch = batch.to(torch.promote_types(batch.dtype, torch.float32))
-        return (batch if mask is None else torch.where(mask[..., None], batch, 0)).reshape(-1, width)
+        return unpadded(batch.to(torch.promote_types(batch.dtype, torch.float32)), mask).reshape(-1, width)
 
-    def _decide(self, scores: Scores, batch: Tensor, mask: Tensor | None, replayed: Tensor | None) -> Routing:
-        *outer, length = batch.shape[:-1] or (1,)
-        scores = replace(scores, mask=None if mask is None else mask.flatten(), sequences=(math.prod(outer), length))
-        if replayed is None:
-            chosen = self._checked("the select stage's ids", self.select(scores, self.balance_bias), scores)
-        else:
-            chosen = self._checked("experts", replayed, scores)
-        served = chosen
-        demand = tally(chosen.flatten(), self.num_experts)
-        for stage in self.capacity:
-            served = self._checked("a capacity stage's ids", stage(scores, served), scores)
+    def _decide(self, scores: Scores, replay: Routing | Tensor | None) -> Routing:
+        chosen, served, max_routes = self._choose(scores) if replay is None else _replayed(scores, replay)
+        if self.identity_experts:  # they cost nothing, so no capacity drops them
+            served = torch.where(chosen >= self.num_experts, chosen, served)
         weights = torch.where(served >= 0, self.weigh(scores, chosen, served), 0)
-        routing = Routing(served, weights, scores.logits, demand, {}, chosen=chosen)
+        demand = tally(chosen.flatten(), self.score.num_experts)
+        routing = Routing(
+            served,
+            weights,
+            scores.logits,
+            demand,
+            {},
+            chosen=chosen,
+            max_routes=max_routes,
+            weigh_inputs=self.weigh_inputs,
+        )
         losses: dict[str, Any] = dict(self.losses.items())
         routing = replace(
             routing,
             losses={name: loss(scores, routing) for name, loss in losses.items()},
             coefficients={name: loss.weight for name, loss in losses.items()},
         )
-        counts = self.update is not None and self.training and torch.is_grad_enabled()
-        return self._counted(routing) if counts else routing
+        if self.update is not None:
+            scores.count(self.counter, demand)
+        if scores.counted and self.training and torch.is_grad_enabled():
+            routing = self._counted(routing, scores.counted)
+        return self._identity_apart(routing) if self.identity_experts else routing
 
-    def _counted(self, routing: Routing) -> Routing:
-        """`routing`, such that a backward pass through its weights or its `aux_loss` counts its demand."""
-        self._follow_bias()
-        used = {name: loss for name, loss in routing.losses.items() if routing.coefficients[name]}
-        weights, *losses = CountInBackward.apply(
-            self._anchor, self.pending_demand, routing.demand, routing.weights, *used.values()
+    def _choose(self, scores: Scores) -> tuple[Tensor, Tensor, int | None]:
+        """The ids before and after capacity, and a bound on the latter's routes."""
+        chosen = served = _checked("the select stage's ids", self.select(scores, self.balance_bias), scores)
+        for stage in self.capacity:
+            served = _checked("a capacity stage's ids", stage(scores, served), scores)
+        each = self.expert_capacity(len(served))
+        return chosen, served, self._bound("max_routes", len(served)) if each is None else each * self.num_experts
+
+    def _counted(self, routing: Routing, counted: list[tuple[Counter, Tensor]]) -> Routing:
+        """`routing`, such that a backward pass through its weights or its `aux_loss` adds to the counters."""
+        used = [name for name, factor in routing.coefficients.items() if counts_in_aux_loss(factor)]
+        values = (routing.weights, *(routing.losses[name] for name in used))
+        for counter, amount in counted:
+            values = CountInBackward.apply(self._anchor, counter.on(amount.device), amount, *values)
+        return replace(
+            routing, weights=values[0], losses={**routing.losses, **dict(zip(used, values[1:], strict=True))}
         )
-        return replace(routing, weights=weights, losses={**routing.losses, **dict(zip(used, losses, strict=True))})
 
-    def _checked(self, name: str, ids: Tensor, scores: Scores) -> Tensor:
-        """Contiguous int64 `ids` [T, K], with -1 for a masked token or an id outside [0, E)."""
-        num_tokens, device = len(scores.values), scores.values.device
-        check_tensor(name, ids)
-        if ids.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be int32 or int64, got {ids.dtype}")
-        if ids.dim() != 2 or len(ids) != num_tokens or ids.shape[1] < 1 or ids.device != device:
-            raise ValueError(f"{name} must be [{num_tokens}, K] on {device}, got {list(ids.shape)} on {ids.device}")
-        return scores.real(torch.where(ids < self.num_experts, ids.long().clamp(min=-1), -1), fill=-1).contiguous()
-
-    def _follow_bias(self) -> None:
-        """Keep the counts on the bias's device. Sharding and loading move buffers without calling `to`."""
-        pending, device = self.pending_demand, self.balance_bias.device
-        if pending.device != device:
-            self.pending_demand = torch.zeros_like(pending, device=device) if pending.is_meta else pending.to(device)
+    def _identity_apart(self, routing: Routing) -> Routing:
+        is_identity = routing.experts >= self.num_experts
+        return replace(
+            routing,
+            experts=routing.experts.masked_fill(is_identity, -1),
+            weights=routing.weights.masked_fill(is_identity, 0),
+            demand=routing.demand[: self.num_experts],
+            identity_weight=routing.weights.masked_fill(~is_identity, 0).sum(1),
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let the state follow a move but not a cast: in bf16, a bias of 0.5 no longer feels 0.001."""
-        bias = self.balance_bias
+        before = [(module, *named) for module in self.modules() for named in module.named_buffers(recurse=False)]
         super()._apply(fn, recurse)
-        if self.balance_bias.dtype != bias.dtype:
-            self.balance_bias = bias.to(self.balance_bias.device)
-        self._follow_bias()
+        for module, name, buffer in before:
+            if (after := getattr(module, name)).dtype != buffer.dtype:
+                setattr(module, name, buffer.to(after.device))
         return self
 
 
 def _full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+
+
+def _of_batch(scores: Scores, batch: Tensor, mask: Tensor | None, token_ids: Tensor | None) -> Scores:
+    if token_ids is not None:
+        check_ids("token_ids", token_ids)
+        if token_ids.shape != batch.shape[:-1] or token_ids.device != batch.device:
+            wanted, given = (
+                f"{list(batch.shape[:-1])} on {batch.device}",
+                f"{list(token_ids.shape)} on {token_ids.device}",
+            )
+            raise ValueError(f"token_ids must be {wanted}, got {given}")
+        token_ids = unpadded(token_ids[..., None].long(), mask).flatten()
+    *outer, length = batch.shape[:-1] or (1,)
+    mask = None if mask is None else mask.flatten()
+    return replace(scores, mask=mask, sequences=(math.prod(outer), length), token_ids=token_ids)
+
+
+def _replayed(scores: Scores, replay: Routing | Tensor) -> tuple[Tensor, Tensor, int | None]:
+    if not isinstance(replay, Routing):
+        ids = _checked("replay", replay, scores)
+        return ids, ids, None
+    served = _checked("replay.experts", replay.experts, scores)
+    chosen = served if replay.chosen is None else _checked("replay.chosen", replay.chosen, scores)
+    return chosen, served, replay.max_routes
+
+
+def _checked(name: str, ids: Tensor, scores: Scores) -> Tensor:
+    """Contiguous int64 `ids` [T, K], with -1 for a masked token or an id outside [0, E)."""
+    (num_tokens, num_experts), device = scores.values.shape, scores.values.device
+    check_ids(name, ids)
+    if ids.dim() != 2 or len(ids) != num_tokens or ids.shape[1] < 1 or ids.device != device:
+        raise ValueError(f"{name} must be [{num_tokens}, K] on {device}, got {list(ids.shape)} on {ids.device}")
+    return scores.real(torch.where(ids < num_experts, ids.long().clamp(min=-1), -1), fill=-1).contiguous()

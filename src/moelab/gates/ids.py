@@ -4,9 +4,15 @@ import torch
 from torch import Tensor
 
 
-def best(values: Tensor, k: int) -> Tensor:
+def best(values: Tensor, k: int | None = None) -> Tensor:
     """The ids of each row's k largest values, best first. Unlike `torch.topk`, the lowest id wins a tie."""
     return values.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
+
+
+def best_of(values: Tensor, allowed: Tensor, k: int | None = None) -> Tensor:
+    """As `best`, among the `allowed` [T, E]. A row with too few is padded with -1."""
+    ids = best(torch.where(allowed, values.detach().nan_to_num(), -torch.inf), k)
+    return torch.where(allowed.gather(-1, ids), ids, -1)
 
 
 def pick(values: Tensor, ids: Tensor) -> Tensor:
@@ -18,3 +24,16 @@ def tally(ids: Tensor, num_experts: int, amounts: Tensor | None = None) -> Tenso
     """Count `ids` [..., N] by expert, or add up their `amounts`: [..., E]."""
     amounts = torch.ones_like(ids) if amounts is None else amounts
     return amounts.new_zeros(*ids.shape[:-1], num_experts + 1).scatter_add(-1, ids + 1, amounts)[..., 1:]
+
+
+def places(keys: Tensor, order: Tensor | None = None) -> Tensor:
+    """Each entry's place in the queue of those with its key, if `keys` [N] arrive in `order` [N]."""
+    queue, arrival = (keys if order is None else keys[order]).sort(stable=True)
+    ahead = torch.arange(len(keys), device=keys.device) - torch.searchsorted(queue, queue)
+    return torch.empty_like(ahead).scatter(0, arrival if order is None else order[arrival], ahead)
+
+
+def standings(values: Tensor) -> Tensor:
+    """For `values` [T, E], how many tokens each expert prefers to this one. The earlier token wins a tie."""
+    order = best(values.T)
+    return torch.empty_like(order).scatter(1, order, torch.arange(len(values), device=order.device).expand_as(order)).T

@@ -1,12 +1,14 @@
 """Stage 1, score: from tokens to fp32 logits and scores."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moelab.checks import check_count, check_number
+from moelab.gates.counting import Counter
 
 
 @dataclass(frozen=True)
@@ -16,35 +18,47 @@ class Scores:
     Attributes:
         logits: [T, E], without noise.
         values: [T, E] scores, by which experts are chosen and weighed.
-        normalized: whether each token's scores sum to 1.
+        exponents: [T, E], if the values are their softmax.
         noise: [T, E] noise added to the logits and its standard deviation, if any was.
         mask: [T], True for real tokens; None if all are.
         sequences: the batch's number of sequences, and their length.
+        token_ids: int64 [T] ids in the vocabulary, if the caller gave them; 0 for a masked token.
     """
 
     logits: Tensor
     values: Tensor
-    normalized: bool = False
+    exponents: Tensor | None = None
     noise: tuple[Tensor, Tensor] | None = None
     mask: Tensor | None = None
     sequences: tuple[int, int] = (1, -1)
+    token_ids: Tensor | None = None
+    counted: list[tuple[Counter, Tensor]] = field(default_factory=list)
 
     @property
     def probabilities(self) -> Tensor:
-        return self.values if self.normalized else self.values / (self.values.sum(-1, keepdim=True) + 1e-20)
+        return self.values if self.exponents is not None else self.values / (self.values.sum(-1, keepdim=True) + 1e-20)
 
-    def real(self, per_token: Tensor, fill: int = 0) -> Tensor:
+    @property
+    def num_real(self) -> Tensor:
+        """The number of real tokens, as an int64 scalar."""
+        return self.values.new_full((), len(self.values), dtype=torch.int64) if self.mask is None else self.mask.sum()
+
+    def real(self, per_token: Tensor, fill: float = 0) -> Tensor:
         """`per_token` [T, N] with `fill` for masked tokens."""
-        return per_token if self.mask is None else torch.where(self.mask[:, None], per_token, fill)
+        return per_token if self.mask is None else per_token.masked_fill(~self.mask[:, None], fill)
 
     def mean(self, per_token: Tensor) -> Tensor:
         """The mean [N] of `per_token` [T, N] over real tokens; 0 if there are none."""
         count = max(len(per_token), 1) if self.mask is None else self.mask.sum().clamp(min=1)
         return self.real(per_token).sum(0) / count
 
+    def count(self, counter: Counter, amount: Tensor) -> None:
+        """Add `amount` to `counter` when a backward pass of training reaches this batch's routing."""
+        self.counted.append((counter, amount.detach()))
 
-class Softmax(nn.Module):
-    """softmax(x·Wᵀ). In training, `jitter` ε multiplies the router's copy of x by U(1 − ε, 1 + ε)."""
+
+class Score(nn.Module):
+    """The softmax of `project`. In training, `jitter` ε multiplies the router's copy of x by U(1 − ε, 1 + ε)."""
 
     def __init__(self, dim: int, num_experts: int, *, jitter: float = 0.0) -> None:
         super().__init__()
@@ -52,22 +66,39 @@ class Softmax(nn.Module):
         check_count("num_experts", num_experts)
         check_number("jitter", jitter, below=1)
         self.dim, self.num_experts, self.jitter = dim, num_experts, jitter
-        self.weight = nn.Parameter(torch.empty(num_experts, dim))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.uniform_(self.weight, -(self.dim**-0.5), self.dim**-0.5)
 
     def forward(self, x: Tensor) -> Scores:
         if self.training and self.jitter:
             x = x * torch.empty_like(x).uniform_(1 - self.jitter, 1 + self.jitter)
-        return self.from_logits(F.linear(x, self.weight.to(x.dtype)), x)
+        return self.from_logits(self.project(x), x)
+
+    def project(self, x: Tensor) -> Tensor:
+        """Logits [T, E]. This base class has no router, and scores all experts alike."""
+        return x.new_zeros(len(x), self.num_experts)
 
     def from_logits(self, logits: Tensor, x: Tensor | None = None) -> Scores:
-        return Scores(logits, logits.softmax(-1), normalized=True)
+        return Scores(logits, logits.softmax(-1), exponents=logits)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, num_experts={self.num_experts}, jitter={self.jitter}"
+
+
+class Softmax(Score):
+    """softmax(x·Wᵀ + b). The trainable `bias` b starts at zero."""
+
+    def __init__(self, dim: int, num_experts: int, *, jitter: float = 0.0, bias: bool = False) -> None:
+        super().__init__(dim, num_experts, jitter=jitter)
+        self.weight = nn.Parameter(torch.empty(num_experts, dim))
+        self.bias = nn.Parameter(torch.empty(num_experts)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.weight, -(self.dim**-0.5), self.dim**-0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def project(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
 
 
 class Sigmoid(Softmax):
@@ -77,6 +108,20 @@ class Sigmoid(Softmax):
         return Scores(logits, logits.sigmoid())
 
 
+class SqrtSoftplus(Softmax):
+    """√softplus(x·Wᵀ), which unlike the sigmoid does not saturate (DeepSeek-V4)."""
+
+    def from_logits(self, logits: Tensor, x: Tensor | None = None) -> Scores:
+        return Scores(logits, F.softplus(logits).clamp(min=1e-36).sqrt())  # the root's slope at 0 is infinite
+
+
+class ReLU(Softmax):
+    """max(x·Wᵀ, 0): most scores are exactly zero (Wang et al. 2024, ReMoE)."""
+
+    def from_logits(self, logits: Tensor, x: Tensor | None = None) -> Scores:
+        return Scores(logits, logits.relu())
+
+
 class NoisySoftmax(Softmax):
     """softmax(z + σ·ε) with ε ~ N(0, 1) and σ = softplus(x·Wₙᵀ) + 0.01, in training only.
 
@@ -84,8 +129,8 @@ class NoisySoftmax(Softmax):
     §2.1 and appendix A). Given only logits, σ is that of x = 0.
     """
 
-    def __init__(self, dim: int, num_experts: int) -> None:
-        super().__init__(dim, num_experts)
+    def __init__(self, dim: int, num_experts: int, *, jitter: float = 0.0, bias: bool = False) -> None:
+        super().__init__(dim, num_experts, jitter=jitter, bias=bias)
         self.noise_weight = nn.Parameter(torch.zeros(num_experts, dim))
 
     def reset_parameters(self) -> None:
@@ -99,4 +144,27 @@ class NoisySoftmax(Softmax):
             F.softplus(torch.zeros_like(logits) if x is None else F.linear(x, self.noise_weight.to(x.dtype))) + 0.01
         )
         noise = spread * torch.randn_like(logits)
-        return Scores(logits, (logits + noise).softmax(-1), normalized=True, noise=(noise, spread))
+        noisy = logits + noise
+        return Scores(logits, noisy.softmax(-1), exponents=noisy, noise=(noise, spread))
+
+
+class Cosine(Score):
+    """softmax(s·cos(x·Pᵀ, wₑ)), with a learned scale s that starts at 2 and stops at 100 (Hwang et al. 2022, Tutel)."""
+
+    def __init__(self, dim: int, num_experts: int, *, jitter: float = 0.0, width: int = 256) -> None:
+        super().__init__(dim, num_experts, jitter=jitter)
+        check_count("projection_dim", width)
+        self.projection = nn.Parameter(torch.empty(width, dim))
+        self.weight = nn.Parameter(torch.empty(num_experts, width))
+        self.log_scale = nn.Parameter(torch.empty(1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.projection, -(self.dim**-0.5), self.dim**-0.5)
+        nn.init.normal_(self.weight, std=0.01)
+        nn.init.constant_(self.log_scale, math.log(2))
+
+    def project(self, x: Tensor) -> Tensor:
+        projection, weight, log_scale = (p.to(x.dtype) for p in (self.projection, self.weight, self.log_scale))
+        cosines = F.linear(F.normalize(F.linear(x, projection)), F.normalize(weight))
+        return cosines * log_scale.clamp(max=math.log(100)).exp()

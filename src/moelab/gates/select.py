@@ -3,23 +3,24 @@
 import torch
 from torch import Tensor, nn
 
-from moelab.checks import check_count
-from moelab.gates.ids import best
+from moelab.checks import check_count, check_number
+from moelab.gates.factor import Factor
+from moelab.gates.ids import best, best_of, standings
 from moelab.gates.score import Scores
 
 
 class TopK(nn.Module):
-    """The k experts with the largest score + bias."""
+    """The k experts with the largest score + bias, or with `by_logit` the largest logit + bias."""
 
-    def __init__(self, top_k: int) -> None:
+    def __init__(self, top_k: int, *, by_logit: bool = False) -> None:
         super().__init__()
         check_count("top_k", top_k)
-        self.top_k = top_k
+        self.top_k, self.by_logit = top_k, by_logit
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
         if self.top_k > len(bias):
             raise ValueError(f"top_k={self.top_k} exceeds the {len(bias)} experts")
-        return best(scores.values.detach() + bias, self.top_k)
+        return best((scores.logits if self.by_logit else scores.values).detach() + bias, self.top_k)
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}"
@@ -53,3 +54,28 @@ class GroupLimitedTopK(nn.Module):
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, num_groups={self.num_groups}, top_groups={self.top_groups}"
+
+
+class ExpertChoice(nn.Module):
+    """Each expert takes the ⌈factor·k·T/E⌉ tokens that score it highest (Zhou et al. 2022). The ids are [T, E]."""
+
+    def __init__(self, top_k: int, factor: float = 1.0) -> None:
+        super().__init__()
+        check_count("top_k", top_k)
+        check_number("capacity_factor", factor, positive=True)
+        self.top_k, self.factor = top_k, Factor(factor)
+        self.lacks = {"causality": "experts rank all the tokens of a call"}
+
+    def expert_capacity(self, num_tokens: int, num_experts: int) -> int:
+        return self.factor.ceil(self.top_k * num_tokens, num_experts)
+
+    def forward(self, scores: Scores, bias: Tensor) -> Tensor:
+        limit = self.factor.ceil(self.top_k * scores.num_real, len(bias))
+        return best_of(scores.values, standings(scores.real(scores.values.detach(), -torch.inf)) < limit)
+
+
+class Positive(nn.Module):
+    """Every expert whose score is above zero, or NaN. The ids are [T, E]."""
+
+    def forward(self, scores: Scores, bias: Tensor) -> Tensor:
+        return best_of(scores.values, ~(scores.values <= 0))

@@ -7,6 +7,7 @@ from moelab.checks import check_count
 from moelab.kernels.activations import find_activation
 from moelab.ops import fused_moe
 from moelab.ops.backends import check_backend
+from moelab.routing import Routing
 
 
 class Experts(nn.Module):
@@ -42,17 +43,19 @@ class Experts(nn.Module):
             if bias is not None:
                 nn.init.uniform_(bias, -bound, bound)
 
-    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
         return fused_moe(
             x,
             self.w1,
             self.w2,
-            experts,
-            weights,
+            routing.experts,
+            routing.weights,
             b1=self.b1,
             b2=self.b2,
             activation=self.activation,
             backend=self.backend,
+            max_routes=routing.max_routes,
+            weigh_inputs=routing.weigh_inputs,
         )
 
     def extra_repr(self) -> str:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from moelab import gates
 from moelab.checks import check_batch, check_count
 from moelab.layers.experts import Experts, FeedForward
-from moelab.routing import MoEOutput, Routing
+from moelab.routing import MoEOutput, Routing, unpadded
 
 
 class MoE(nn.Module):
@@ -23,6 +22,7 @@ class MoE(nn.Module):
         activation: "swiglu", "geglu", "gelu", "relu" or "relu2".
         bias: whether the experts have biases.
         shared_experts: how many more experts, of the same width, see every token with weight 1.
+        shared_gate: weigh the shared experts by a learned sigmoid(x·v) instead, as Qwen2-MoE does.
         backend: "auto", "reference" or "triton".
         gate_options: the preset's options, such as `capacity_factor`.
     """
@@ -38,17 +38,21 @@ class MoE(nn.Module):
         activation: str = "swiglu",
         bias: bool = False,
         shared_experts: int = 0,
+        shared_gate: bool = False,
         backend: str = "auto",
         **gate_options: Any,
     ) -> None:
         super().__init__()
         check_count("shared_experts", shared_experts, minimum=0)
+        if shared_gate and not shared_experts:
+            raise ValueError("shared_gate weighs the shared experts, but shared_experts is 0")
         self.dim, self.num_experts = dim, num_experts
         # The gate comes last, so that one seed gives the same experts whatever the gate.
         self.experts = Experts(dim, hidden_dim, num_experts, activation=activation, bias=bias, backend=backend)
         self.shared = (
             FeedForward(dim, shared_experts * hidden_dim, activation=activation, bias=bias) if shared_experts else None
         )
+        self.shared_gate = nn.Linear(dim, 1, bias=False) if shared_gate else None
         if isinstance(gate, str):
             gate = gates.create(gate, dim, num_experts, top_k, **gate_options)
         elif not isinstance(gate, nn.Module):
@@ -60,26 +64,34 @@ class MoE(nn.Module):
                 raise ValueError(f"the gate has {name}={getattr(gate, name)} but the layer has {name}={size}")
         self.gate = gate
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, experts: Tensor | None = None) -> MoEOutput:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        token_ids: Tensor | None = None,
+        replay: Routing | Tensor | None = None,
+    ) -> MoEOutput:
         """Returns the output [..., D], the gate's weighted losses, and the routing of the T flattened tokens.
 
         Args:
             x: [..., D].
             mask: bool [...], True for real tokens. The others get zero and count nowhere.
-            experts: an earlier `routing.chosen`, to use in place of the gate's choices.
+            token_ids: [...], the tokens' ids in the vocabulary, for a gate that hashes them.
+            replay: an earlier routing, or ids [T, K], to serve in place of the gate's choices.
         """
         check_batch("x", x, self.dim, mask, self.experts.w1.device)
-        routing = self.gate(x, mask) if experts is None else self.gate(x, mask, experts=experts)
+        extras = {name: value for name, value in (("token_ids", token_ids), ("replay", replay)) if value is not None}
+        routing = self.gate(x, mask, **extras)
         if not isinstance(routing, Routing):
             raise TypeError(f"the gate must return a moelab.Routing, got {type(routing).__name__}")
-        if routing.logits.shape[-1] != self.num_experts:
-            raise ValueError(f"the gate scores {routing.logits.shape[-1]} experts but the layer has {self.num_experts}")
-        y = self.experts(x.reshape(-1, self.dim), routing.experts, routing.weights).view(x.shape)
+        if len(routing.demand) != self.num_experts:
+            raise ValueError(f"the gate routes to {len(routing.demand)} experts but the layer has {self.num_experts}")
+        y = self.experts(x.reshape(-1, self.dim), routing).view(x.shape)
+        if routing.identity_weight is not None:
+            y = y + (routing.identity_weight.view(*x.shape[:-1], 1) * unpadded(x, mask)).to(y.dtype)
         if self.shared is not None:
-            # Padding may hold NaN, which would reach the weights' gradients.
-            y = y + _unpadded(self.shared(_unpadded(x, mask)), mask)
+            real = unpadded(x, mask)
+            shared = self.shared(real)
+            y = y + unpadded(shared if self.shared_gate is None else self.shared_gate(real).sigmoid() * shared, mask)
         return MoEOutput(y, routing.aux_loss, routing)
-
-
-def _unpadded(x: Tensor, mask: Tensor | None) -> Tensor:
-    return x if mask is None else torch.where(mask[..., None], x, 0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moelab.checks import check_count, check_tensor
 from moelab.kernels.activations import find_activation
 from moelab.ops.backends import check_backend
 from moelab.ops.passes import forward
@@ -22,6 +23,8 @@ def fused_moe(
     b2: Tensor | None = None,
     activation: str = "swiglu",
     backend: str = "auto",
+    max_routes: int | None = None,
+    weigh_inputs: bool = False,
 ) -> Tensor:
     """y[t] = Σₖ weights[t, k]·(w2[e]·activation(w1[e]·x[t] + b1[e]) + b2[e]), with e = experts[t, k].
 
@@ -37,6 +40,9 @@ def fused_moe(
         b2: [E, O].
         activation: "swiglu", "geglu", "gelu", "relu" or "relu2".
         backend: "auto", "reference" or "triton".
+        max_routes: a bound on the filled slots, which then sizes the buffers in place of T·K. Should there
+            be more, the last in order of expert and token are treated as empty.
+        weigh_inputs: apply each weight to the expert's input, as Llama 4 does, instead of its output.
 
     Returns:
         [T, O] in the dtype of `x`.
@@ -46,6 +52,8 @@ def fused_moe(
     given |= {name: bias for name, bias in (("b1", b1), ("b2", b2)) if bias is not None}
     _check_shapes(given, activation)
     _check_kinds(given)
+    if max_routes is not None and not isinstance(max_routes, torch.SymInt):
+        check_count("max_routes", max_routes, minimum=0)
 
     x, w1, w2 = _autocast(x), _autocast(w1), _autocast(w2)
     b1, b2 = (None if bias is None else _autocast(bias).contiguous() for bias in (b1, b2))
@@ -55,7 +63,19 @@ def fused_moe(
 
     weights = weights.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given.values())
-    return forward(x.contiguous(), w1, w2, experts.contiguous(), weights, b1, b2, activation, backend, keep)[0]
+    num_rows = experts.numel() if max_routes is None else torch.sym_min(max_routes, experts.numel())
+
+    def run(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        x, experts = x.contiguous(), experts.contiguous()
+        return forward(x, w1, w2, experts, weights, b1, b2, activation, backend, num_rows, keep)[0]
+
+    if not weigh_inputs:
+        return run(x, experts, weights)
+    # Each route becomes a token of its own. An empty slot's token or weight may be NaN.
+    filled = ((experts >= 0) & (experts < len(w1)))[..., None]
+    inputs = (torch.where(filled, x[:, None], 0) * torch.where(filled, weights[..., None], 0)).to(x.dtype)
+    outputs = run(inputs.flatten(0, 1), experts.reshape(-1, 1), torch.ones_like(weights).view(-1, 1))
+    return outputs.unflatten(0, experts.shape).sum(1, dtype=x.dtype)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -68,8 +88,7 @@ def _autocast(tensor: Tensor) -> Tensor:
 def _check_shapes(given: dict[str, Tensor], activation: str) -> None:
     ranks = {"w1": 3, "w2": 3}
     for name, tensor in given.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        check_tensor(name, tensor)
         if tensor.dim() != ranks.get(name, 2):
             raise ValueError(f"{name} must have {ranks.get(name, 2)} dimensions, got shape {list(tensor.shape)}")
 

@@ -38,15 +38,16 @@ def forward(
     b2: Tensor | None,
     activation: str,
     backend: str,
+    num_rows: int,
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output [T, O], and the pre-activation, which has no rows without `keep`."""
     kernels = load_kernels(backend, x.device, x.dtype)
     nothing = x.new_empty(0, w1.shape[1])
-    if experts.numel() == 0:
+    if num_rows == 0:
         return x.new_zeros(len(x), w2.shape[1]), nothing
     with _running_on(x.device):
-        plan = kernels.make_plan(experts, len(w1))
+        plan = kernels.make_plan(experts, len(w1), num_rows)
         hidden, pre = kernels.up_project(x, w1, b1, plan, ACTIVATIONS[activation], keep=keep)
         rows = kernels.matmul(hidden, w2, b2, plan)
         del hidden
@@ -54,9 +55,9 @@ def forward(
 
 
 @forward.register_fake
-def _(x: Tensor, w1: Tensor, w2: Tensor, experts: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    keep = rest[-1]
-    return x.new_empty(x.shape[0], w2.shape[1]), x.new_empty(experts.numel() if keep else 0, w1.shape[1])
+def _(x: Tensor, w1: Tensor, w2: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    num_rows, keep = rest[-2:]
+    return x.new_empty(x.shape[0], w2.shape[1]), x.new_empty(num_rows if keep else 0, w1.shape[1])
 
 
 @torch.library.custom_op("moelab::fused_moe_backward", mutates_args=())
@@ -72,16 +73,17 @@ def backward(
     b2: Tensor | None,
     activation: str,
     backend: str,
+    num_rows: int,
     needed: list[bool],
 ) -> list[Tensor]:
     """The gradients of the inputs marked in `needed`, in order. The others' kernels do not run."""
-    if experts.numel() == 0:
+    if num_rows == 0:
         return [like.zero_() for like in _unwritten(dy, pre, x, w1, w2, experts, weights, b1, b2, needed)]
     kernels = load_kernels(backend, x.device, x.dtype)
     wanted = [name for name, need in zip(_INPUTS, needed, strict=True) if need]
     grads = {}
     with _running_on(x.device):
-        plan = kernels.make_plan(experts, len(w1))
+        plan = kernels.make_plan(experts, len(w1), num_rows)
         if wanted != ["b2"]:
             d_pre, grads["weights"], weighted = kernels.activation_grad(
                 dy, w2, pre, weights, plan, ACTIVATIONS[activation], keep="w2" in wanted
@@ -112,7 +114,7 @@ def _unwritten(dy: Tensor, pre: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.activation, ctx.backend, _ = inputs
+    *tensors, ctx.activation, ctx.backend, ctx.num_rows, _ = inputs
     ctx.save_for_backward(output[1], *tensors)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd would fill a whole pre-activation with zeros
@@ -122,7 +124,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None,
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
     needed = list(ctx.needs_input_grad[: len(_INPUTS)])
-    grads = iter(backward(dy.contiguous(), *ctx.saved_tensors, ctx.activation, ctx.backend, needed))
+    grads = iter(backward(dy.contiguous(), *ctx.saved_tensors, ctx.activation, ctx.backend, ctx.num_rows, needed))
     return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
 
 

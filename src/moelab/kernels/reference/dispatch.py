@@ -6,13 +6,14 @@ from torch import Tensor
 from moelab.routing import Plan
 
 
-def make_plan(experts: Tensor, num_experts: int) -> Plan:
-    """Sort the routes `experts` [T, K] by expert. An id outside [0, E) is an empty slot."""
+def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> Plan:
+    """Sort the routes `experts` [T, K] by expert into `num_rows` ≤ T·K rows. An id outside [0, E) is an empty slot."""
     filled = (experts >= 0) & (experts < num_experts)
     keys, routes = torch.where(filled, experts, num_experts).flatten().sort(stable=True)
-    offsets = torch.searchsorted(keys, torch.arange(num_experts + 1, device=keys.device), out_int32=True)
+    offsets = torch.searchsorted(keys[:num_rows], torch.arange(num_experts + 1, device=keys.device), out_int32=True)
     rows = torch.empty_like(routes).scatter_(0, routes, torch.arange(len(routes), device=keys.device))
-    rows = torch.where(filled, rows.view(experts.shape), -1)
+    rows, routes = rows.view(experts.shape), routes[:num_rows]
+    rows = torch.where(filled & (rows < num_rows), rows, -1)
     return Plan(routes.int(), (routes // experts.shape[1]).int(), rows.int(), offsets)
 
 

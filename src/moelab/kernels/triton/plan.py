@@ -50,7 +50,7 @@ def _count_kernel(
     tl.store(counts + bins.to(tl.int64) * tl.num_programs(0) + chunk, tl.histogram(keys, BINS), bins <= num_experts)
 
 
-@triton.jit(do_not_specialize=["num_routes", "num_experts", "top_k"])
+@triton.jit(do_not_specialize=["num_routes", "num_rows", "num_experts", "top_k"])
 def _place_kernel(
     experts: tl.tensor,
     ends: tl.tensor,
@@ -58,6 +58,7 @@ def _place_kernel(
     tokens: tl.tensor,
     rows: tl.tensor,
     num_routes: int,
+    num_rows: int,
     num_experts: int,
     top_k: int,
     CHUNK: tl.constexpr,
@@ -70,18 +71,20 @@ def _place_kernel(
     remaining = tl.sum(((keys[:, None] == keys[None, :]) & (lane[:, None] <= lane[None, :])).to(tl.int32), 1)
     row = tl.load(ends + keys.to(tl.int64) * tl.num_programs(0) + chunk) - remaining
     real = route < num_routes
-    tl.store(routes + row, route, real)
-    tl.store(tokens + row, route // top_k, real)
-    tl.store(rows + route, tl.where(keys < num_experts, row, -1), real)
+    placed = real & (row < num_rows)
+    tl.store(routes + row, route, placed)
+    tl.store(tokens + row, route // top_k, placed)
+    tl.store(rows + route, tl.where(placed & (keys < num_experts), row, -1), real)
 
 
-@triton.jit(do_not_specialize=["num_chunks", "num_experts", "height"])
+@triton.jit(do_not_specialize=["num_chunks", "num_rows", "num_experts", "height"])
 def _schedule_kernel(
     ends: tl.tensor,
     offsets: tl.tensor,
     blocks: tl.tensor,
     num_blocks: tl.tensor,
     num_chunks: int,
+    num_rows: int,
     num_experts: int,
     height: int,
     BLOCKS: tl.constexpr,
@@ -89,8 +92,8 @@ def _schedule_kernel(
 ) -> None:
     expert = tl.arange(0, BINS)
     last = ends + expert.to(tl.int64) * num_chunks - 1
-    start = tl.load(last, (expert > 0) & (expert <= num_experts), other=0)
-    stop = tl.load(last + num_chunks, expert < num_experts, other=0)
+    start = tl.minimum(tl.load(last, (expert > 0) & (expert <= num_experts), other=0), num_rows)
+    stop = tl.minimum(tl.load(last + num_chunks, expert < num_experts, other=0), num_rows)
     owned = tl.where(expert < num_experts, tl.cdiv(stop - start, height), 0)
     total = tl.sum(owned)
     if tl.program_id(0) == 0:
@@ -106,17 +109,17 @@ def _schedule_kernel(
     tl.store(entry + 2, tl.sum(tl.where(mine, stop[None, :], 0), 1), exists)
 
 
-def make_plan(experts: Tensor, num_experts: int) -> BlockedPlan:
+def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> BlockedPlan:
     def empty(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32, device=experts.device)
 
     num_routes, top_k = experts.numel(), experts.shape[1]
     chunks, bins = triton.cdiv(num_routes, _CHUNK), max(32, triton.next_power_of_2(num_experts + 1))
-    height = tiles.block_height(num_routes, num_experts)
-    bound = min(num_routes, num_routes // height + num_experts)
+    height = tiles.block_height(num_rows, num_experts)
+    bound = min(num_rows, num_rows // height + num_experts)
     plan = BlockedPlan(
-        routes=empty(num_routes),
-        tokens=empty(num_routes),
+        routes=empty(num_rows),
+        tokens=empty(num_rows),
         rows=empty(*experts.shape),
         offsets=empty(num_experts + 1),
         blocks=empty(bound, 3),
@@ -126,8 +129,10 @@ def make_plan(experts: Tensor, num_experts: int) -> BlockedPlan:
     counts = empty((num_experts + 1) * chunks)
     _count_kernel[(chunks,)](experts, counts, num_routes, num_experts, _CHUNK, bins)
     ends = counts.cumsum(0, dtype=torch.int32)
-    _place_kernel[(chunks,)](experts, ends, plan.routes, plan.tokens, plan.rows, num_routes, num_experts, top_k, _CHUNK)
+    _place_kernel[(chunks,)](
+        experts, ends, plan.routes, plan.tokens, plan.rows, num_routes, num_rows, num_experts, top_k, _CHUNK
+    )
     _schedule_kernel[(triton.cdiv(bound, _BLOCKS),)](
-        ends, plan.offsets, plan.blocks, plan.num_blocks, chunks, num_experts, height, _BLOCKS, bins
+        ends, plan.offsets, plan.blocks, plan.num_blocks, chunks, num_rows, num_experts, height, _BLOCKS, bins
     )
     return plan

@@ -1,0 +1,126 @@
+"""Gates that depart from learned top-k."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from moelab.gates.balance import SparsityLoss
+from moelab.gates.blind import Hash, Lookup, Random, balanced_table
+from moelab.gates.capacity import KeepFirst, RoundToTiles
+from moelab.gates.gate import Gate
+from moelab.gates.presets.options import ROUTER, SELECTION, Options
+from moelab.gates.presets.registry import Refusals, preset
+from moelab.gates.score import Cosine, ReLU, Sigmoid
+from moelab.gates.select import ExpertChoice, Positive
+from moelab.gates.transport import BalancedAssignment, Sinkhorn
+from moelab.gates.update import QuantileTopK
+from moelab.gates.weigh import RawIfAdded
+
+_BALANCES: Refusals = {SELECTION: "it balances the logits itself"}
+
+
+@preset(
+    {SELECTION: "its experts choose the tokens", ("drop_order",): "its experts take what fits and drop nothing"},
+    renormalize=False,
+    balance_weight=0.0,
+)
+def expert_choice(options: Options) -> Gate:
+    """Expert choice (Zhou et al. 2022). A token gets `top_k` × `capacity_factor` experts on average."""
+    factor = 1 if options.capacity_factor == math.inf else options.capacity_factor
+    return options.gate(select=ExpertChoice(options.top_k, factor), drops=[])
+
+
+@preset(
+    _BALANCES | {("score",): "it weighs by the sigmoid at top-1, else by the softmax"},
+    renormalize=False,
+    balance_weight=0.0,
+)
+def sinkhorn(options: Options, *, rounds: int = 30) -> Gate:
+    """Sinkhorn routing (Clark et al. 2022), as in Megatron-LM: top-k of the scores once their sums are evened."""
+    score = options.scores(Sigmoid if options.top_k == 1 else None)
+    return options.gate(score=score, select=Sinkhorn(options.top_k, rounds))
+
+
+@preset(_BALANCES, top_k=1, score="sigmoid", renormalize=False, balance_weight=0.0)
+def base(options: Options, *, rounds: int = 50) -> Gate:
+    """BASE layers (Lewis et al. 2021): the best assignment that gives every expert as many tokens."""
+    return options.gate(select=BalancedAssignment(options.top_k, rounds))
+
+
+@preset({(*SELECTION, "balance_weight", "balance_scope"): "the token id alone picks its experts"}, balance_weight=0.0)
+def hash_(
+    options: Options,
+    *,
+    table: Tensor | Sequence[Sequence[int]] | None = None,
+    token_counts: Tensor | Sequence[float] | None = None,
+    learned_weights: bool = True,
+) -> Gate:
+    """Hash layers (Roller et al. 2021): the token id picks the experts. As in DeepSeek-V4, a router weighs them."""
+    if token_counts is not None:
+        if table is not None:
+            raise ValueError("token_counts makes a table; give one of them")
+        table = balanced_table(token_counts, options.num_experts, options.top_k)
+    select = Hash(options.top_k) if table is None else Lookup(table, options.num_experts, options.top_k)
+    if learned_weights:
+        return options.gate(select=select)
+    if replace(options, score="softmax", jitter=0.0, router_bias=False, z_weight=0.0) != options:
+        raise ValueError(
+            "score, jitter, router_bias and z_weight make no sense without learned_weights: it has no router"
+        )
+    return options.without_router(select)
+
+
+@preset({("score", "router_bias"): "its score is a softmax of cosines"})
+def cosine(options: Options, *, projection_dim: int = 256) -> Gate:
+    """The cosine router (Chi et al. 2022), as in Tutel."""
+    return options.gate(score=Cosine(options.dim, options.num_experts, jitter=options.jitter, width=projection_dim))
+
+
+@preset(
+    {
+        ("score", *SELECTION): "every expert with a positive logit is active",
+        ("renormalize",): "its weights must fade to 0",
+    },
+    renormalize=False,
+    balance_weight=0.0,
+)
+def remoe(
+    options: Options, *, max_k: int | None = None, sparsity_weight: float = 1e-8, sparsity_growth: float = 1.2
+) -> Gate:
+    """ReMoE (Wang et al. 2024): ReLU weights, under a penalty that adapts until a token averages `top_k` experts."""
+    penalty = SparsityLoss(sparsity_weight, options.top_k, sparsity_growth)
+    cap = [] if max_k is None else [KeepFirst(max_k)]
+    lacks = (
+        {} if options.capacity_factor == math.inf else {"causality": "a later token can take an earlier one's place"}
+    )
+    score = options.scores(ReLU)
+    return options.gate(
+        score=score, select=Positive(), before_drops=cap, losses=[penalty], update=penalty.adapt, lacks=lacks
+    )
+
+
+@preset({SELECTION: "its quantiles set the bias of plain top-k"}, balance_weight=0.0)
+def quantile(options: Options, *, decay: float = 0.0) -> Gate:
+    """Quantile balancing, as in Megatron-LM: each step sets the bias that would have balanced the last."""
+    select = QuantileTopK(options.num_experts, options.top_k, decay)
+    return options.gate(select=select, update=select.next_bias)
+
+
+@preset(
+    {
+        ("capacity_factor", "drop_order"): "a capacity would undo its rounding",
+        ("score",): "it ranks tokens by probability",
+    }
+)
+def token_rounding(options: Options, *, tile: int = 128, rounding: str = "nearest") -> Gate:
+    """Token rounding (Guo et al. 2025, SonicMoE): top-k, with each expert's count rounded to whole tiles."""
+    stage = RoundToTiles(tile, rounding, top_k=options.top_k)
+    return options.gate(before_drops=[stage], weigh=options.weights(RawIfAdded))
+
+
+@preset({(*ROUTER, *SELECTION): "it has no router"}, balance_weight=0.0)
+def random(options: Options) -> Gate:
+    """Random experts with weight 1/k: the baseline that any learned routing must beat."""
+    return options.without_router(Random(options.top_k))

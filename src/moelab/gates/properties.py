@@ -1,0 +1,39 @@
+"""What a sound gate does, and how one declares an exception."""
+
+import inspect
+from collections.abc import Mapping
+
+from torch import nn
+
+from moelab.checks import check_choice
+
+PROPERTIES = (
+    "ids",
+    "distinct",
+    "capacity",
+    "gradient",
+    "padding",
+    "eval",
+    "recomputation",
+    "accumulation",
+    "saving",
+    "casting",
+    "causality",
+)
+
+
+def declared_lacks(gate: nn.Module) -> dict[str, str]:
+    """The `lacks` of the gate and of every module in it: a reason for each property. Bare names have none."""
+    found: dict[str, str] = {}
+    for module in gate.modules():
+        lacks = getattr(module, "lacks", ())
+        for name in [lacks] if isinstance(lacks, str) else lacks:
+            check_choice(f"a property that {type(module).__name__} lacks", name, PROPERTIES)
+            found.setdefault(name, lacks[name] if isinstance(lacks, Mapping) else "")
+    return found
+
+
+def takes_token_ids(gate: nn.Module) -> bool:
+    """Every `Gate` does. A module of the user's own need not."""
+    parameters = inspect.signature(gate.forward).parameters.values()
+    return any(parameter.name == "token_ids" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

@@ -1,0 +1,62 @@
+"""The ranks that a gate works over: real processes, or virtual ones that share a batch."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moelab.checks import check_count
+from moelab.gates.score import Scores
+
+
+def add_up(counts: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """Sum `counts` in place over `group`: by default over all ranks, if torch.distributed is initialised."""
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(counts, group=group)
+    return counts
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """`size` ranks, each of which holds as many neighbouring experts. Without a `group` they are virtual."""
+
+    size: int
+    group: "dist.ProcessGroup | None" = None
+
+    def __post_init__(self) -> None:
+        check_count("num_ranks", self.size)
+
+    @classmethod
+    def of(cls, group: "dist.ProcessGroup | None") -> Self:
+        """The processes of `group`, or this one alone."""
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"group must be a process group that holds this rank, got {group!r}")
+        return cls(1 if group is None else group.size(), group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # a process group cannot be copied
+
+    def experts_each(self, num_experts: int) -> int:
+        if num_experts % self.size:
+            raise ValueError(f"{self.size} ranks do not divide num_experts={num_experts}")
+        return num_experts // self.size
+
+    def scan(self, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of `counts` over the lower processes, and over all. Virtual ranks share one process."""
+        if self.group is None:
+            return torch.zeros_like(counts), counts
+        rank, table = self.group.rank(), counts.new_zeros(self.size, *counts.shape)
+        table[rank] = counts
+        dist.all_reduce(table, group=self.group)
+        return table[:rank].sum(0), table.sum(0)
+
+    def of_tokens(self, scores: Scores) -> Tensor:
+        """Each token's rank [T]. Virtual ranks share the sequences evenly if they can, and else the real tokens."""
+        index = torch.arange(len(scores.values), device=scores.values.device)
+        if self.group is not None:
+            return torch.full_like(index, self.group.rank())
+        if scores.mask is None or scores.sequences[0] % self.size == 0:
+            return index * self.size // max(len(index), 1)
+        return (scores.mask.cumsum(0) - 1).clamp(min=0) * self.size // scores.mask.sum().clamp(min=1)
