@@ -60,8 +60,8 @@ def test_first_choices_are_served_first_in_token_order(device, seed, tokens, top
 
 @pytest.mark.parametrize(("factor", "routes", "limit"), [(1.1, 200, 55), (1, 9, 3), (1e-9, 8, 1), (1, 0, 0)])
 def test_limit_is_the_exact_ceiling(device, factor, routes, limit):
-    assert DropOverflow(factor).limit(routes, 4) == limit
-    assert DropOverflow(factor).limit(torch.tensor(routes, device=device), 4) == limit
+    assert DropOverflow(factor, top_k=1).limit(routes, 4) == limit
+    assert DropOverflow(factor, top_k=1).limit(torch.tensor(routes, device=device), 4) == limit
 
 
 def test_a_huge_factor_drops_nothing(device):

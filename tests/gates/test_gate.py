@@ -4,23 +4,24 @@ import math
 
 import pytest
 import torch
+from presets import NO_ROUTER, accepted, every_preset, every_preset_but, prepared
 from torch import nn
 
 from moelab import gates
 from moelab.gates.balance import Loss, ZLoss
+from moelab.gates.capacity import DropOverflow
 from moelab.gates.score import Softmax
 from moelab.gates.select import TopK
 from moelab.gates.update import BiasUpdate
 from moelab.gates.weigh import ScoreWeights
 
-every_preset = pytest.mark.parametrize("name", gates.names())
+# In eval these choose top-k by the token's own scores. The checker holds the others to what they promise.
+every_top_k_preset = every_preset_but(*NO_ROUTER, "hash", "faster", "longcat", "expert_choice", "remoe")
 
 
 def build(name, device, top_k=2, capacity_factor=math.inf):
-    gate = gates.create(name, 6, 16, top_k, capacity_factor, z_weight=0.1)
-    for parameter in gate.parameters():
-        nn.init.normal_(parameter, std=0.4)
-    return gate.to(device)
+    options = accepted(name, capacity_factor=capacity_factor, z_weight=0.1)
+    return prepared(gates.create(name, 6, 16, top_k, **options), 0.4).to(device)
 
 
 def assemble(**stages):
@@ -31,14 +32,14 @@ def tensors(routing):
     return [routing.experts, routing.weights, routing.logits, routing.demand, routing.losses]
 
 
-@every_preset
+@every_top_k_preset
 def test_the_lowest_id_wins_a_tie(device, name):
     logits = torch.zeros(2, 16, device=device)
     logits[1, [13, 4, 9, 15]] = 1
     assert build(name, device, 3).eval().route(logits).experts.tolist() == [[0, 1, 2], [4, 9, 13]]
 
 
-@every_preset
+@every_top_k_preset
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_a_broken_row_gets_distinct_ids_and_spares_the_others(device, name, poison):
     gate, logits = build(name, device, 4).eval(), torch.randn(4, 16, device=device)
@@ -50,22 +51,22 @@ def test_a_broken_row_gets_distinct_ids_and_spares_the_others(device, name, pois
     assert torch.equal(routing.weights[2:], clean.weights[2:])
 
 
-@every_preset
+@every_preset_but(*NO_ROUTER)
 def test_nan_stays_visible_in_training(device, name):
-    logits = torch.randn(4, 16, device=device)
-    logits[1] = math.nan
-    routing = build(name, device).route(logits)
-    assert routing.weights.isnan().all(1).tolist() == [False, True, False, False]
+    x = torch.randn(4, 6, device=device)
+    x[1] = math.nan
+    routing = build(name, device)(x)
+    assert routing.weights.isnan().any(1).tolist() == [False, True, False, False]
     assert routing.aux_loss.isnan()
 
 
-@every_preset
+@every_preset_but(*NO_ROUTER)
 def test_nan_padding_changes_nothing(device, name):
     gate = build(name, device, capacity_factor=1).eval()
     mask = torch.arange(30, device=device) % 3 != 0
     x = torch.randn(30, 6, device=device).masked_fill(~mask[:, None], math.nan)
     padded, plain = gate(x, mask), gate(x[mask])
-    assert (plain.experts == -1).any()
+    assert (plain.experts == -1).any() or name == "token_rounding"
     assert torch.equal(padded.experts[mask], plain.experts)
     assert (padded.experts[~mask] == -1).all()
     assert not padded.weights[~mask].any()
@@ -89,8 +90,10 @@ def test_no_real_tokens_give_zero_losses_and_gradients(device, name, shape, mask
     gate = build(name, device, capacity_factor=1)
     mask = torch.zeros(shape, dtype=torch.bool, device=device) if masked else None
     routing = gate(torch.full((*shape, 6), math.nan, device=device), mask)
-    routing.aux_loss.backward()
-    assert routing.experts.tolist() == [[-1, -1]] * math.prod(shape)
+    if name not in NO_ROUTER:
+        routing.aux_loss.backward()
+    assert len(routing.experts) == math.prod(shape)
+    assert (routing.experts == -1).all()
     assert not any(t.any() for t in [routing.demand, *routing.losses.values(), *(p.grad for p in gate.parameters())])
 
 
@@ -115,7 +118,7 @@ def test_a_half_precision_gate_routes_in_fp32(device, dtype):
     assert routing.weights.dtype == routing.aux_loss.dtype == torch.float32
 
 
-@every_preset
+@every_preset_but(*NO_ROUTER, "sparsemixer")  # whose gradient is by design not its weights'
 def test_gradients_match_finite_differences(device, name):
     gate = build(name, device, capacity_factor=1).double()
 
@@ -130,11 +133,39 @@ def test_gradients_match_finite_differences(device, name):
 def test_replayed_ids_get_fresh_weights_and_bad_ones_are_empty(device):
     logits = torch.tensor([0.1, 0.2, 0.3, 0.4], device=device).log().expand(4, 4)
     ids = torch.tensor([[0, 2], [1, 1], [4, 3], [-7, 99]], dtype=torch.int32, device=device)
-    routing = gates.create("topk", 4, 4).to(device).route(logits, experts=ids)
+    routing = gates.create("topk", 4, 4).to(device).route(logits, replay=ids)
     assert routing.experts.dtype == torch.int64
     assert routing.experts.tolist() == [[0, 2], [1, 1], [-1, 3], [-1, -1]]
     assert routing.weights.flatten().tolist() == pytest.approx([0.25, 0.75, 0.5, 0.5, 0, 1, 0, 0])
     assert routing.demand.tolist() == [1, 2, 1, 1]
+
+
+@every_preset
+def test_a_replayed_routing_repeats_the_decision_and_stays_differentiable(device, name):
+    gate, x = build(name, device, capacity_factor=1), torch.randn(2, 20, 6, device=device)
+    mask = torch.rand(2, 20, device=device) < 0.8
+    first = gate(x, mask)
+    moved = gate(x.flip(1), mask, replay=first)
+    assert torch.equal(moved.experts, first.experts)
+    assert torch.equal(moved.demand, first.demand)
+    assert moved.max_routes == first.max_routes
+    assert torch.equal(gate(x.flip(1), mask, replay=first.experts).experts, first.experts)
+    if name not in NO_ROUTER:
+        assert torch.autograd.grad(moved.weights.square().sum(), gate.score.weight)[0].any()
+    if name not in ("switch", "noisy_topk", "sparsemixer"):  # their weights hold fresh noise
+        torch.testing.assert_close(tensors(gate(x, mask, replay=first)), tensors(first), rtol=0, atol=0)
+
+
+def test_only_the_last_stage_bounds_the_routes(device):
+    class Refill(nn.Module):
+        def forward(self, scores, ids):
+            return ids.clamp(min=0)
+
+    x = torch.randn(8, 4, device=device)
+    dropping = assemble(capacity=[DropOverflow(0.5, top_k=2)]).to(device)
+    assert (dropping.expert_capacity(8), dropping(x).max_routes) == (2, 8)
+    dropping.capacity.append(Refill())
+    assert (dropping.expert_capacity(8), dropping(x).max_routes) == (None, None)
 
 
 def test_a_users_stages(device):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from presets import NO_ROUTER, every_preset_but
 
 from moelab import gates
 
@@ -42,7 +43,12 @@ def close(tensor, expected):
 
 
 def test_names():
-    assert {"topk", "switch", "gshard", "noisy_topk", "deepseek_v3"} <= set(gates.names())
+    assert set(gates.names()) >= {
+        *("topk", "switch", "gshard", "noisy_topk", "naive", "dc", "zero", "swipe", "faster"),
+        *("mixtral", "qwen_moe", "olmoe", "gpt_oss", "llama4", "longcat", "sparsemixer"),
+        *("deepseek_v2", "deepseek_v3", "deepseek_v4", "expert_choice", "sinkhorn", "base", "hash"),
+        *("cosine", "remoe", "quantile", "token_rounding", "random"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -56,6 +62,14 @@ def test_names():
         ("gshard", {}, 2, softmax, True, 1),
         ("noisy_topk", {}, 2, softmax, True, 1),
         ("deepseek_v3", {}, 8, sigmoid, True, 2.5),
+        ("naive", {}, 2, softmax, True, 1),
+        ("dc", {}, 2, softmax, True, 1),
+        ("swipe", {}, 2, softmax, True, 1),
+        ("sinkhorn", {}, 2, softmax, False, 1),
+        ("sinkhorn", {"top_k": 1}, 1, sigmoid, False, 1),
+        ("base", {}, 1, sigmoid, False, 1),
+        ("quantile", {}, 2, softmax, True, 1),
+        ("token_rounding", {}, 2, softmax, True, 1),
     ],
 )
 def test_choices_weights_and_losses(device, name, options, top_k, score, renormalized, scale):
@@ -66,7 +80,7 @@ def test_choices_weights_and_losses(device, name, options, top_k, score, renorma
     scores = [score(row) for row in logits]
     choices = [ranked(row)[:top_k] for row in scores]
     picked = [[row[e] for e in ids] for row, ids in zip(scores, choices, strict=True)]
-    counted = [ids[:1] for ids in choices] if name == "gshard" else choices
+    counted = [ids[:1] for ids in choices] if name in ("gshard", "dc") else choices
 
     routing = gate.to(device)(x.to(device))
 
@@ -97,7 +111,7 @@ def test_aux_loss_applies_the_coefficients(device, name, options, coefficients):
     assert routing.aux_loss.item() == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", gates.names())
+@every_preset_but("hash", "longcat")
 def test_balance_is_one_at_uniform_load(device, name):
     logits = torch.tensor([3.0, 1, 0, -1], device=device)
     routing = gates.create(name, 4, 4, 2).to(device).eval().route(torch.stack([logits.roll(i) for i in range(4)]))
@@ -125,7 +139,7 @@ def test_sequence_loss_does_not_depend_on_micro_batches(device):
     close(gate(x).losses["balance"], fmean(gate(part).losses["balance"].item() for part in x.split(2)))
 
 
-@pytest.mark.parametrize("name", gates.names())
+@every_preset_but("hash", "longcat", "expert_choice", "random")
 def test_losses_do_not_grow_with_the_batch(device, name):
     gate = gates.create(name, 4, 6, 2, math.inf).to(device).eval()
     logits = torch.randn(1, 5, 6, device=device)
@@ -200,11 +214,11 @@ def test_deepseek_v3_keeps_four_of_eight_groups_unless_told(device):
     assert most_groups(num_groups=1) > 4
 
 
-@pytest.mark.parametrize("name", gates.names())
+@every_preset_but(*NO_ROUTER)
 def test_top_1_passes_the_task_loss_to_the_router(device, name):
     with warnings.catch_warnings(action="error"):
         gate = gates.create(name, 4, 4, 1).to(device)
-    gate(torch.randn(8, 4, device=device)).weights.sum().backward()
+    gate(torch.randn(2000, 4, device=device), token_ids=torch.arange(2000, device=device)).weights.sum().backward()
     assert gate.score.weight.grad.abs().max() > 1e-2
 
 
@@ -230,9 +244,9 @@ def test_jitter_multiplies_a_copy_of_the_input_in_training_only(device):
     ("name", "options", "error", "message"),
     [
         ("top", {}, ValueError, "unknown gate 'top'; choose from topk, switch"),
-        ("switch", {"scale": 2}, TypeError, "no option 'scale'; it takes top_k, capacity_factor, jitter"),
-        ("topk", {"renormalize": "false"}, TypeError, "'renormalize'.*got 'false'"),
-        ("topk", {"score": "tanh"}, ValueError, "unknown score 'tanh'"),
+        ("switch", {"tile": 2}, TypeError, "no option 'tile'; it takes top_k, capacity_factor, drop_order"),
+        ("topk", {"renormalize": "false"}, ValueError, "renormalize must be one of.*got 'false'"),
+        ("topk", {"score": "tanh"}, ValueError, "score must be one of.*got 'tanh'"),
         ("deepseek_v3", {}, ValueError, "top_k of gate 'deepseek_v3' with 6 experts must be from 1 to 6, got 8"),
         ("topk", {"top_k": 0}, ValueError, "top_k.*got 0"),
         ("topk", {"top_k": 2.0}, TypeError, "top_k.*integer, got 2.0"),
@@ -247,6 +261,29 @@ def test_jitter_multiplies_a_copy_of_the_input_in_training_only(device):
         ("topk", {"num_groups": 2}, ValueError, "num_groups=2 and top_groups=None"),
         ("topk", {"num_groups": 4, "top_groups": 2}, ValueError, "num_groups=4 does not divide num_experts=6"),
         ("topk", {"num_groups": 2, "top_groups": 3}, ValueError, "top_groups must be from 1 to 2, got 3"),
+        ("topk", {"router_bias": "no"}, TypeError, "'router_bias'.*True or False, got 'no'"),
+        ("topk", {"jitter": "some"}, TypeError, "'jitter'.*does not take text"),
+        ("topk", {"drop_order": "last"}, ValueError, "drop_order must be one of 'position'.*got 'last'"),
+        ("topk", {"balance_scope": "all"}, ValueError, "balance_scope must be one of.*got 'all'"),
+        ("topk", {"group": 4}, TypeError, "group must be a process group.*got 4"),
+        ("random", {"jitter": 0.1}, ValueError, "jitter=0.1 makes no sense for gate 'random': it has no router"),
+        ("sinkhorn", {"bias_rate": 0.1}, ValueError, "bias_rate=0.1 makes no sense.*balances the logits itself"),
+        ("sinkhorn", {"rounds": 0}, ValueError, "rounds must be at least 1"),
+        ("expert_choice", {"drop_order": "random"}, ValueError, "drop nothing"),
+        ("token_rounding", {"capacity_factor": 1}, ValueError, "would undo its rounding"),
+        ("token_rounding", {"rounding": "even"}, ValueError, "rounding must be one of"),
+        ("remoe", {"renormalize": True}, ValueError, "must fade to 0"),
+        ("remoe", {"sparsity_growth": 0.5}, ValueError, "sparsity_growth must be at least 1"),
+        ("quantile", {"top_k": 6}, ValueError, "needs an expert to spare"),
+        ("swipe", {"num_ranks": 4}, ValueError, "4 ranks do not divide num_experts=6"),
+        ("swipe", {"renormalize": True}, ValueError, "over its final experts"),
+        ("faster", {"shadowed": [6]}, ValueError, "a shadowed expert must be from 0 to 5, got 6"),
+        ("faster", {"outgoing_fraction": -1}, ValueError, "outgoing_fraction.*got -1"),
+        ("longcat", {"top_k": 2, "real_k": 3}, ValueError, "real_k=3 cannot be met with top_k=2"),
+        ("hash", {"table": [[0, 6]]}, ValueError, "an expert in the table must be from 0 to 5, got 6"),
+        ("hash", {"table": [[0]]}, ValueError, r"table must be integers \[vocabulary, top_k=2\]"),
+        ("hash", {"token_counts": [1, -1]}, ValueError, "token_counts must hold a count of at least 0"),
+        ("hash", {"learned_weights": False, "jitter": 0.1}, ValueError, "without learned_weights"),
         ("topk", {"top_k": 3, "num_groups": 3, "top_groups": 1}, ValueError, "top_k=3 exceeds the 2 experts"),
     ],
 )

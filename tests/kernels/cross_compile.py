@@ -26,7 +26,7 @@ def launch_all(num_tokens, dtype, name="swiglu", bias=False, transposed=False):
     x, w1, w2 = empty(num_tokens, 256), empty(4, activation.parts * 256, 256), empty(4, 256, 256)
     b1, b2 = (empty(*weight.shape[:2]) if bias else None for weight in (w1, w2))
     w1, w2 = (weight.mT.contiguous().mT if transposed else weight for weight in (w1, w2))
-    plan = kernels.make_plan(torch.zeros(num_tokens, 2, dtype=torch.int64), 4)
+    plan = kernels.make_plan(torch.zeros(num_tokens, 2, dtype=torch.int64), 4, 2 * num_tokens)
     kernels.up_project(x, w1, b1, plan, activation, keep=False)
     hidden, pre = kernels.up_project(x, w1, b1, plan, activation, keep=True)
     kernels.combine(kernels.matmul(hidden, w2, b2, plan), weights, plan)

@@ -15,16 +15,18 @@ def routings(draw):
     num_experts, top_k = draw(st.sampled_from([1, 5, 31, 32, 70])), draw(st.integers(1, 4))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
     ids = torch.randint(-2, num_experts + 2, (draw(st.integers(1, 150)), top_k), generator=generator)
-    return ids.to(draw(st.sampled_from([torch.int32, torch.int64]))), num_experts
+    num_rows = draw(st.just(ids.numel()) | st.integers(1, ids.numel()))
+    return ids.to(draw(st.sampled_from([torch.int32, torch.int64]))), num_experts, num_rows
 
 
 @pytest.mark.parametrize("kernels", [reference, triton_kernels], ids=["reference", "triton"])
 @given(routings())
 def test_plan_is_a_stable_sort_with_empty_slots_last(kernels, device, routing):
-    ids, num_experts = routing
+    ids, num_experts, num_rows = routing
     keys = [key if 0 <= key < num_experts else num_experts for key in ids.flatten().tolist()]
-    routes = sorted(range(len(keys)), key=keys.__getitem__)
-    plan = kernels.make_plan(ids.to(device), num_experts)
+    routes = sorted(range(len(keys)), key=keys.__getitem__)[:num_rows]
+    keys = [key if route in routes else num_experts for route, key in enumerate(keys)]
+    plan = kernels.make_plan(ids.to(device), num_experts, num_rows)
     assert plan.routes.tolist() == routes
     assert plan.tokens.tolist() == [route // ids.shape[1] for route in routes]
     assert plan.rows.flatten().tolist() == [routes.index(r) if key < num_experts else -1 for r, key in enumerate(keys)]
@@ -33,8 +35,8 @@ def test_plan_is_a_stable_sort_with_empty_slots_last(kernels, device, routing):
 
 @given(routings())
 def test_blocks_cover_each_experts_rows_once(device, routing):
-    ids, num_experts = routing
-    plan = triton_kernels.make_plan(ids.to(device), num_experts)
+    ids, num_experts, num_rows = routing
+    plan = triton_kernels.make_plan(ids.to(device), num_experts, num_rows)
     ends = plan.offsets.tolist()
     expected = [
         [e, first, ends[e + 1]] for e in range(num_experts) for first in range(ends[e], ends[e + 1], plan.height)
@@ -45,5 +47,5 @@ def test_blocks_cover_each_experts_rows_once(device, routing):
 
 @pytest.mark.parametrize("kernels", [reference, triton_kernels], ids=["reference", "triton"])
 def test_an_id_beyond_32_bits_does_not_wrap_into_range(kernels, device):
-    plan = kernels.make_plan(torch.tensor([[2**32 + 1, 1], [-(2**32), 0]], device=device), 4)
+    plan = kernels.make_plan(torch.tensor([[2**32 + 1, 1], [-(2**32), 0]], device=device), 4, 4)
     assert plan.rows.tolist() == [[-1, 1], [-1, 0]]

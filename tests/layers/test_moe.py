@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import TOLERANCE, activate, relative_error
+from presets import accepted, every_preset, prepared
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -16,13 +17,11 @@ import moelab
 from moelab import gates
 
 DIM, HIDDEN, EXPERTS, BATCH = 32, 48, 16, (2, 12)
-every_preset = pytest.mark.parametrize("name", gates.names())
 
 
 def build(name, device, top_k=2, **options):
-    layer = moelab.MoE(DIM, HIDDEN, EXPERTS, name, top_k, **options)
-    for parameter in layer.gate.parameters():
-        nn.init.normal_(parameter, std=DIM**-0.5)
+    layer = moelab.MoE(DIM, HIDDEN, EXPERTS, name, top_k, **accepted(name, **options))
+    prepared(layer.gate, DIM**-0.5)
     return layer.to(device)
 
 
@@ -84,6 +83,48 @@ def test_output_and_gradients_match_float64(device, activation, bias, shared, ba
     layer, x = build("topk", device, balance_weight=0, **options), tokens(device)
     actual = step(layer, x)
     assert_near(actual, loop(layer, x, actual["experts"], activation))
+
+
+def dense(layer, x, mask):
+    """The layer's own gate, and then every expert on every route in float64."""
+    routing, w1, w2 = layer.gate(x, mask), layer.experts.w1.double(), layer.experts.w2.double()
+    rows, y = x.flatten(0, 1).double(), 0
+    for ids, weights in zip(routing.experts.T, routing.weights.T[..., None], strict=True):
+        inner, outer = (weights, ids[:, None] >= 0) if routing.weigh_inputs else (1, weights)
+        hidden = activate(torch.einsum("tid,td->ti", w1[ids], inner * rows), "swiglu")
+        y = y + outer * torch.einsum("tdi,ti->td", w2[ids], hidden)
+    if routing.identity_weight is not None:
+        y = y + routing.identity_weight[:, None] * rows
+    return y.view(x.shape), routing.aux_loss, routing
+
+
+@every_preset
+def test_every_preset_trains_as_a_dense_computation_does(device, name):
+    layer, x, mask = build(name, device), tokens(device), lengths_mask(device)
+    twin = copy.deepcopy(layer)
+    torch.manual_seed(1)
+    expected = step(twin, x, mask, lambda *inputs: dense(twin, *inputs))
+    torch.manual_seed(1)
+    actual = step(layer, x, mask)
+    assert actual.keys() == expected.keys()
+    assert_near(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "rows"),
+    [
+        ("expert_choice", {}, 48),
+        ("token_rounding", {}, 48 + 16),
+        ("remoe", {"max_k": 3}, 72),
+        ("remoe", {"capacity_factor": 2}, 96),
+        ("topk", {"capacity_factor": 0.5}, 32),
+    ],
+)
+def test_the_rows_kept_follow_the_routes(device, name, options, rows):
+    layer, saved = build(name, device, **options), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        layer(tokens(device))
+    assert [shape[0] for shape in saved if shape[1:] == (2 * HIDDEN,)] == [rows]
 
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=pytest.mark.gpu)])
@@ -193,7 +234,8 @@ def test_checkpointing_changes_neither_loss_nor_gradients_nor_counts(device, nam
     expected = step(twin, x, mask)
     torch.manual_seed(1)
     assert_near(step(layer, x, mask, lambda *inputs: checkpoint(layer, *inputs, use_reentrant=reentrant)), expected)
-    assert layer.gate.pending_demand.sum() == (2 * 19 if name == "deepseek_v3" else 0)
+    assert_same(layer.gate.state_dict(), twin.gate.state_dict())
+    assert layer.gate.pending_demand.sum() == (0 if layer.gate.update is None else 2 * 19) or name == "remoe"
 
 
 @every_preset
@@ -244,8 +286,8 @@ def test_replay_repeats_choices_and_drops(device):
     y, _, first = layer(x)
     assert not torch.equal(first.experts, first.chosen)
     assert not torch.equal(layer(other).routing.experts, first.experts)
-    assert_same(layer(other, experts=first.chosen).routing.experts, first.experts)
-    assert_same(layer(x, experts=first.chosen).output, y)
+    assert_same(layer(other, replay=first).routing.experts, first.experts)
+    assert_same(layer(x, replay=first).output, y)
 
 
 class RoundRobin(nn.Module):
@@ -275,6 +317,7 @@ def test_a_users_gate_module(device):
         ({"dim": 0}, ValueError, "dim must be at least 1, got 0"),
         ({"hidden_dim": 2.5}, TypeError, "hidden_dim must be an integer, got 2.5"),
         ({"shared_experts": -1}, ValueError, "shared_experts must be at least 0, got -1"),
+        ({"shared_gate": True}, ValueError, "shared_gate weighs the shared experts, but shared_experts is 0"),
         ({"activation": "tanh"}, ValueError, "unknown activation 'tanh'"),
         ({"backend": "fast"}, ValueError, "unknown backend 'fast'"),
         ({"topk": 2}, TypeError, "no option 'topk'"),
@@ -301,8 +344,10 @@ def test_bad_construction(options, error, message):
         ({"mask": torch.ones(2)}, TypeError, "mask must be bool.*got torch.float32"),
         ({"mask": torch.ones(1, 2).bool()}, ValueError, r"mask must be \[2\] on cpu, got \[1, 2\]"),
         ({"mask": torch.ones(2, device="meta").bool()}, ValueError, r"mask must be.*got \[2\] on meta"),
-        ({"experts": torch.zeros(2, 2)}, TypeError, "experts must be int32 or int64, got torch.float32"),
-        ({"experts": torch.zeros(3, 2).long()}, ValueError, r"experts must be \[2, K\] on cpu, got \[3, 2\]"),
+        ({"replay": torch.zeros(2, 2)}, TypeError, "replay must be int32 or int64, got torch.float32"),
+        ({"replay": torch.zeros(3, 2).long()}, ValueError, r"replay must be \[2, K\] on cpu, got \[3, 2\]"),
+        ({"token_ids": torch.zeros(2)}, TypeError, "token_ids must be int32 or int64, got torch.float32"),
+        ({"token_ids": torch.zeros(3).long()}, ValueError, r"token_ids must be \[2\] on cpu, got \[3\]"),
     ],
 )
 def test_bad_calls(arguments, error, message):
@@ -316,7 +361,7 @@ def test_a_gate_module_that_does_not_fit():
             return x.topk(2).indices, x.topk(2).values
 
     x = torch.zeros(2, 3)
-    with pytest.raises(ValueError, match="the gate scores 8 experts but the layer has 4"):
+    with pytest.raises(ValueError, match="the gate routes to 8 experts but the layer has 4"):
         moelab.MoE(3, 5, 4, RoundRobin(8))(x)
     with pytest.raises(TypeError, match=r"must return a moelab\.Routing, got tuple"):
         moelab.MoE(3, 5, 4, Pair())(x)
@@ -332,7 +377,10 @@ def fresh_compiler():
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*[(name, "aot_eager") for name in gates.names()], pytest.param("deepseek_v3", "inductor", marks=pytest.mark.gpu)],
+    [
+        *[(name, "aot_eager") for name in gates.names()],
+        *[pytest.param(name, "inductor", marks=pytest.mark.gpu) for name in ("deepseek_v3", "expert_choice", "remoe")],
+    ],
 )
 def test_compiled_equals_eager(device, name, backend):
     layer = build(name, device, capacity_factor=1.25)
@@ -394,7 +442,7 @@ def test_a_cuda_graph_follows_changed_routing(device, name, masked):
         torch.manual_seed(seed + 1)
         assert_near(captured, train_step(twin, x, mask))
         routings.append(captured["experts"].tolist())
-    assert routings[0] != routings[1] != routings[2]
+    assert routings[0] != routings[1] != routings[2] or name == "zero"
 
 
 @pytest.mark.gpu

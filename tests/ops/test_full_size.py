@@ -4,6 +4,8 @@ import pytest
 import torch
 from oracle import Case, relative_error
 
+import moelab
+
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
 
 SHAPES = {
@@ -43,6 +45,25 @@ def test_memory_kept_for_backward(shape, device):
     y = case.forward("triton")
     kept = torch.cuda.memory_allocated() - before - y.nbytes
     assert 1 <= kept / (16384 * top_k * 2 * hidden * y.element_size()) <= 1.05
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("expert_choice", {}), ("token_rounding", {}), ("remoe", {"max_k": 8}), ("remoe", {"capacity_factor": 1})],
+)
+def test_a_ragged_gates_peak_memory_follows_its_routes(name, options, device, record_property):
+    """Buffers of T·E rows would take eight times those of top-8."""
+
+    def peak(name, **options):
+        with device:
+            layer, x = moelab.MoE(2048, 1024, 64, name, 8, **options).bfloat16(), torch.randn(16384, 2048).bfloat16()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        layer(x.requires_grad_()).output.sum().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    record_property("ratio", ratio := peak(name, **options) / peak("topk"))
+    assert ratio < 1.15
 
 
 @pytest.mark.parametrize(

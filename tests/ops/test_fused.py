@@ -1,5 +1,6 @@
 """`fused_moe` against the float64 loop, on every back end."""
 
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import GATED, PLAIN, TOLERANCE, Case, relative_error
+from oracle import GATED, PLAIN, TOLERANCE, Case, activate, relative_error
 
 from moelab.ops import fused_moe
 
@@ -48,6 +49,38 @@ def test_any_sizes_in_the_reference(sizes, activation, bias):
 @pytest.mark.parametrize(("dim", "hidden", "experts", "k"), [(1025, 17, 2, 1), (1, 1, 1, 1), (32, 192, 17, 16)])
 def test_awkward_sizes(backend, dim, hidden, experts, k, device):
     Case.random(3, dim, hidden, experts, k, dtype=torch.float16, device=device).check(backend)
+
+
+@pytest.mark.parametrize("spare", [0, 5, 1000])
+def test_a_bound_on_the_routes_sizes_the_buffers(backend, spare, device):
+    case = Case.random(9, 32, 16, 4, 4, bias=True, device=device)
+    case.experts[torch.arange(9)[:, None] % 5 <= torch.arange(4)] = -1
+    bound = int((case.experts >= 0).sum()) + spare
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        case.check(backend, function=partial(fused_moe, max_routes=bound))
+    assert saved[0] == (min(bound, 36), 32)
+
+
+@pytest.mark.parametrize("bound", [0, 7])
+def test_routes_over_the_bound_are_empty_slots(backend, bound, case):
+    actual = case.run(backend, function=partial(fused_moe, max_routes=bound))
+    case.experts.view(-1)[case.experts.flatten().argsort(stable=True)[bound:]] = -1
+    assert all(relative_error(actual[name], tensor) <= 1e-5 for name, tensor in case.expected().items())
+
+
+def test_weighing_the_inputs(backend, case):
+    case.experts[0], case.experts[1, 0] = -1, 9
+    case.inputs["x"][0] = case.inputs["weights"][1, 0] = torch.nan
+    actual = case.run(backend, function=partial(fused_moe, weigh_inputs=True))
+    p = {name: t.double().requires_grad_() for name, t in case.inputs.items()}
+    y = torch.zeros_like(case.dy, dtype=torch.float64)
+    for t, k in ((case.experts >= 0) & (case.experts < 4)).nonzero().tolist():
+        e = case.experts[t, k]
+        y[t] += p["w2"][e] @ activate(p["w1"][e] @ (p["weights"][t, k] * p["x"][t]) + p["b1"][e], "swiglu") + p["b2"][e]
+    y.backward(case.dy.double())
+    expected = {"y": y.detach()} | {name: t.grad for name, t in p.items()}
+    assert all(relative_error(actual[name], tensor) <= 1e-5 for name, tensor in expected.items())
 
 
 def test_idle_experts_get_exactly_zero(backend, device):
@@ -174,6 +207,7 @@ def test_a_second_derivative_is_refused(case):
         ({"x": torch.ones(9, 32).half()}, TypeError, "w1 is torch.float32 but x is torch.float16"),
         ({"b1": torch.ones(4, 32, device="meta")}, ValueError, "b1 is on meta but x is on cpu"),
         ({"activation": "tanh"}, ValueError, "unknown activation 'tanh'; choose from swiglu"),
+        ({"max_routes": -1}, ValueError, "max_routes must be at least 0, got -1"),
         ({"backend": "fast"}, ValueError, "unknown backend 'fast'; choose from auto"),
     ],
 )

@@ -1,6 +1,7 @@
 """Select stages that balance a training batch as a transport problem. In eval they are plain top-k."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moelab.checks import check_count
@@ -9,7 +10,7 @@ from moelab.gates.score import Scores
 from moelab.gates.select import TopK
 
 _REACH = 1e4  # stands in for an infinite logit
-_OFFERS = 4  # rounds in which tokens ask for their best expert that has room
+_BIDS = 8  # rounds of the auction that settles what the prices leave open
 
 
 class _Transport(TopK):
@@ -56,40 +57,51 @@ class BalancedAssignment(_Transport):
         return self.top_k * -(-num_tokens // num_experts) if self.training else None
 
     def balance(self, logits: Tensor, scores: Scores) -> Tensor:
-        num_experts = logits.shape[1]
-        limit = (scores.num_real + num_experts - 1) // num_experts
+        num_experts, columns = logits.shape[1], []
+        limit = ((scores.num_real + num_experts - 1) // num_experts).clamp(min=1)
         real = scores.real(torch.ones_like(logits[:, :1]))[:, 0]
-        # A constant for each token or each expert changes no balanced assignment, and would blur the scale.
-        gains = logits - logits.mean(1, keepdim=True)
-        scale = scores.mean((gains - scores.mean(gains)).abs()).mean().clamp(min=1e-6)
-        gains, columns = gains / scale, []
+        # One more row, indifferent between experts, stands for the places that stay empty. With all
+        # places filled, a constant for each row or each expert changes nothing, and can be taken out.
+        shares = torch.cat([real, (num_experts * limit - scores.num_real)[None]]) / limit
+        gains = F.pad(logits - logits.mean(1, keepdim=True), (0, 0, 0, 1))
+        gains = gains - scores.mean(gains[:-1])
+        gains = gains / scores.mean(gains[:-1].abs()).mean().clamp(min=1e-6)
         for _ in range(self.top_k):
-            columns.append(_assign(gains - _prices(gains, real, limit, self.rounds), real > 0, limit))
-            gains = gains - _REACH * tally(columns[-1][:, None], num_experts)
+            columns.append(_auction(gains[:-1] - _prices(gains, shares, self.rounds), real > 0, limit))
+            gains = gains - _REACH * F.pad(tally(columns[-1][:, None], num_experts), (0, 0, 0, 1))
         ids = torch.stack(columns, 1)
         return ids.gather(1, best(pick(logits, ids)))
 
 
-def _prices(gains: Tensor, real: Tensor, limit: Tensor, rounds: int) -> Tensor:
-    """Prices [E] at which about `limit` tokens at most prefer each expert: Sinkhorn's rounds, ever colder."""
-    gains, share = gains.T.contiguous(), real / limit.clamp(min=1)
-    prices = (gains.clamp(min=-_REACH / 2) * real).sum(1, keepdim=True) * 0
+def _prices(gains: Tensor, shares: Tensor, rounds: int) -> Tensor:
+    """Prices [E] at which the rows that prefer an expert have `shares` of about 1 together.
+
+    These are Sinkhorn's rounds at a falling temperature, with momentum.
+    """
+    gains = gains.T.contiguous()
+    prices = velocity = gains.new_zeros(len(gains))
     for step in range(rounds):
-        temperature = 2 * 0.005 ** (step / rounds)
-        load = (((gains - prices) / temperature).softmax(0) * share).sum(1, keepdim=True)
-        prices = prices.add(load.clamp(min=1e-9).log(), alpha=temperature).clamp(min=0)
-    return prices[:, 0]
+        temperature = 2 * 0.001 ** (step / rounds)
+        load = ((gains - prices[:, None]) / temperature).softmax(0) @ shares
+        velocity = torch.add(0.8 * velocity, load.clamp(min=0.01).log(), alpha=2 * temperature)
+        prices = prices + velocity
+    return prices
 
 
-def _assign(gains: Tensor, waiting: Tensor, limit: Tensor) -> Tensor:
-    """An expert [T] for each `waiting` token. A full expert turns away those that lose least by going elsewhere."""
+def _auction(gains: Tensor, real: Tensor, limit: Tensor) -> Tensor:
+    """An expert [T] for each `real` token: each expert keeps its `limit` highest bids (Bertsekas 1988)."""
     num_experts = gains.shape[1]
-    ids, room = torch.full_like(waiting, -1, dtype=torch.int64), limit.expand(num_experts)
-    for _ in range(_OFFERS):
-        offers = gains.masked_fill(room == 0, -torch.inf)
+    ids, waiting = torch.full_like(real, -1, dtype=torch.int64), real
+    bids, prices = torch.zeros_like(gains[:, 0]), torch.zeros_like(gains[0])
+    for _ in range(_BIDS):
+        offers = gains - prices
         top = offers.topk(min(2, num_experts)).values
-        asked = torch.where(waiting, offers.argmax(1), -1)
-        taken = waiting & (places(asked, best(top[:, 0] - top[:, -1])) < room[asked])
-        ids, waiting = torch.where(taken, asked, ids), waiting & ~taken
-        room = limit - tally(ids, num_experts)
-    return torch.where(waiting, torch.searchsorted(room.cumsum(0), waiting.cumsum(0)), ids)
+        ids = torch.where(waiting, offers.argmax(1), ids)
+        bids = torch.where(waiting, prices[ids] + top[:, 0] - top[:, -1] + 0.01, bids)
+        place = places(ids, best(bids))
+        lowest_kept = (ids[:, None] == torch.arange(num_experts, device=ids.device)) & (place == limit - 1)[:, None]
+        prices = torch.where(lowest_kept, bids[:, None], prices).amax(0)
+        waiting = real & (place >= limit)
+        ids = ids.masked_fill(waiting, -1)
+    # The few still outbid fill the places that are left.
+    return torch.where(waiting, torch.searchsorted((limit - tally(ids, num_experts)).cumsum(0), waiting.cumsum(0)), ids)

@@ -41,7 +41,7 @@ def forward(
     num_rows: int,
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output [T, O], and the pre-activation, which has no rows without `keep`."""
+    """The output [T, O], and the pre-activation, which has `num_rows` rows with `keep` and else none."""
     kernels = load_kernels(backend, x.device, x.dtype)
     nothing = x.new_empty(0, w1.shape[1])
     if num_rows == 0:
@@ -73,17 +73,16 @@ def backward(
     b2: Tensor | None,
     activation: str,
     backend: str,
-    num_rows: int,
     needed: list[bool],
 ) -> list[Tensor]:
     """The gradients of the inputs marked in `needed`, in order. The others' kernels do not run."""
-    if num_rows == 0:
+    if len(pre) == 0:
         return [like.zero_() for like in _unwritten(dy, pre, x, w1, w2, experts, weights, b1, b2, needed)]
     kernels = load_kernels(backend, x.device, x.dtype)
     wanted = [name for name, need in zip(_INPUTS, needed, strict=True) if need]
     grads = {}
     with _running_on(x.device):
-        plan = kernels.make_plan(experts, len(w1), num_rows)
+        plan = kernels.make_plan(experts, len(w1), len(pre))
         if wanted != ["b2"]:
             d_pre, grads["weights"], weighted = kernels.activation_grad(
                 dy, w2, pre, weights, plan, ACTIVATIONS[activation], keep="w2" in wanted
@@ -114,7 +113,7 @@ def _unwritten(dy: Tensor, pre: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.activation, ctx.backend, ctx.num_rows, _ = inputs
+    *tensors, ctx.activation, ctx.backend, _, _ = inputs
     ctx.save_for_backward(output[1], *tensors)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd would fill a whole pre-activation with zeros
@@ -124,7 +123,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None,
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
     needed = list(ctx.needs_input_grad[: len(_INPUTS)])
-    grads = iter(backward(dy.contiguous(), *ctx.saved_tensors, ctx.activation, ctx.backend, ctx.num_rows, needed))
+    grads = iter(backward(dy.contiguous(), *ctx.saved_tensors, ctx.activation, ctx.backend, needed))
     return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
 
 

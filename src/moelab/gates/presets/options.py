@@ -103,6 +103,8 @@ class Options:
         return kind(renormalize=chosen if self.renormalize is None else self.renormalize, scale=self.scale)
 
     def without_router(self, select: nn.Module) -> Gate:
+        if self.drop_order in ("batch_priority", "probability"):
+            raise ValueError(f"drop_order={self.drop_order!r} makes no sense without a router: all scores are equal")
         return self.gate(score=Score(self.dim, self.num_experts), select=select, weigh=self.weights(EqualWeights))
 
     def doubts(self, gate: Gate) -> Iterator[str]:

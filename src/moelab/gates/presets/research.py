@@ -44,7 +44,7 @@ def sinkhorn(options: Options, *, rounds: int = 30) -> Gate:
 
 
 @preset(_BALANCES, top_k=1, score="sigmoid", renormalize=False, balance_weight=0.0)
-def base(options: Options, *, rounds: int = 50) -> Gate:
+def base(options: Options, *, rounds: int = 64) -> Gate:
     """BASE layers (Lewis et al. 2021): the best assignment that gives every expert as many tokens."""
     return options.gate(select=BalancedAssignment(options.top_k, rounds))
 
