@@ -1,7 +1,9 @@
 """Each preset against its paper's formulas, in plain Python."""
 
 import math
+import re
 import warnings
+from pathlib import Path
 from statistics import NormalDist, fmean, variance
 
 import pytest
@@ -11,6 +13,8 @@ from hypothesis import strategies as st
 from presets import NO_ROUTER, every_preset_but
 
 from moelab import gates
+from moelab.gates.presets.registry import _PRESETS
+from moelab.gates.properties import declared_lacks
 
 
 def softmax(row):
@@ -40,6 +44,15 @@ def cv_squared(totals):
 
 def close(tensor, expected):
     torch.testing.assert_close(tensor.double().cpu(), torch.tensor(expected, dtype=torch.float64), rtol=1e-5, atol=1e-6)
+
+
+def test_the_docs_table_has_every_preset_with_its_k_and_causality():
+    page = (Path(__file__).parents[2] / "docs" / "gates.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (\d+) \|.*\| (yes|no|in eval) \|$", page, re.MULTILINE)
+    assert [(name, int(top_k), causal == "yes") for name, top_k, causal in rows] == [
+        (name, _PRESETS[name].defaults["top_k"], "causality" not in declared_lacks(gates.create(name, 4, 16)))
+        for name in gates.names()
+    ]
 
 
 def test_names():

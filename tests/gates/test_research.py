@@ -169,12 +169,13 @@ def test_quantile_balancing_averages_each_micro_batchs_candidates(device):
 
 
 def test_quantile_balancing_evens_a_skewed_router_and_outlives_a_nan_batch(device):
-    gate, logits = gates.create("quantile", 4, 8, 2).to(device), batch(0, 400, 8, skew=2)[0].to(device)
-    assert gate.route(logits).demand.max() > 2 * 100
-    for z in [logits * math.nan, *[logits] * 20]:
-        gate.route(z).weights.sum().backward()
+    gate, lean = gates.create("quantile", 4, 8, 2).to(device), torch.linspace(-3, 3, 8)
+    *batches, unseen = (torch.randn(12, 4000, 8) + lean).to(device)
+    assert gate.route(unseen).demand.max() > 3 * 1000
+    for logits in [unseen * math.nan, *batches]:
+        gate.route(logits).weights.sum().backward()
         moelab.update_gates(gate)
-    assert (gate.route(logits).demand - 100).abs().max() <= 3
+    assert (gate.route(unseen).demand - 1000).abs().max() < 5 * math.sqrt(1000)  # sampling noise
 
 
 @given(seed=st.integers(0, 999), tokens=st.integers(16, 40), rounding=st.sampled_from(["nearest", "up", "down"]))

@@ -409,6 +409,30 @@ def test_a_compiled_frozen_router_counts_in_backward_at_any_length(device):
     assert layer.gate.pending_demand.sum() == 2 * (24 + 18)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("name", ["switch", "expert_choice", "token_rounding", "swipe", "faster", "llama4"])
+def test_a_bound_on_the_routes_compiles_for_any_length(device, name):
+    layer = build(name, device, **{"jitter": 0} if name == "switch" else {})
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, length in (("default", 12), ("fail_on_recompile", 21)):
+        x = torch.randn(2, length, DIM, device=device)
+        with torch.compiler.set_stance(stance):
+            assert_near(step(layer, x, None, compiled), step(layer, x))
+
+
+@every_preset
+@pytest.mark.usefixtures("poisoned")
+def test_a_layer_built_on_meta_starts_as_any_other(device, name):
+    with torch.device("meta"):
+        layer = moelab.MoE(DIM, HIDDEN, EXPERTS, name, 2)
+    expected = moelab.MoE(DIM, HIDDEN, EXPERTS, name, 2).to(device)
+    for module in layer.to_empty(device=device).modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    learned = dict(layer.named_parameters())
+    assert all(parameter.abs().max() <= 1 for parameter in learned.values())
+    assert_same(layer.state_dict() | learned, expected.state_dict() | learned)
+
+
 def train_step(layer, x, mask):
     result = step(layer, x, mask)
     result["counts"] = layer.gate.pending_demand.clone()

@@ -42,7 +42,7 @@ class BudgetUpdate(BiasUpdate):
 
 
 class QuantileTopK(TopK):
-    """Top-k of z − β, where β = −bias would have balanced the last step (quantile balancing, as in Megatron-LM).
+    """Top-k of z − β, where β = −bias would have balanced the last step (Su 2026, as in Megatron-LM).
 
     With a the (k+1)-th largest z − β of a token, an expert's candidate is its (⌊kT/E⌋+1)-th largest z − a.
     Give the gate `next_bias` as its update.

@@ -103,7 +103,7 @@ def remoe(
 
 @preset({SELECTION: "its quantiles set the bias of plain top-k"}, balance_weight=0.0)
 def quantile(options: Options, *, decay: float = 0.0) -> Gate:
-    """Quantile balancing, as in Megatron-LM: each step sets the bias that would have balanced the last."""
+    """Quantile balancing (Su 2026), as in Megatron-LM: each step sets the bias that would have balanced the last."""
     select = QuantileTopK(options.num_experts, options.top_k, decay)
     return options.gate(select=select, update=select.next_bias)
 
