@@ -28,7 +28,19 @@ def test_later_tokens_change_no_earlier_prediction():
 
 
 @pytest.mark.parametrize(
-    ("options", "active"), [({}, 2), ({"gate": "switch"}, 1), ({"top_k": 3, "shared_experts": 2}, 5)]
+    ("options", "active"),
+    [
+        ({}, 2),
+        ({"gate": "switch"}, 1),
+        ({"top_k": 3, "shared_experts": 2}, 5),
+        ({"gate": "expert_choice"}, 2),
+        ({"gate": "expert_choice", "gate_options": {"capacity_factor": 1.5}}, 3),
+        ({"gate": "remoe"}, 2),
+        ({"gate": "token_rounding"}, 2),
+        ({"gate": "hash"}, 2),
+        ({"gate": "longcat", "top_k": 3}, 2),
+        ({"gate": "longcat", "top_k": 3, "gate_options": {"real_k": 1.5}}, 1.5),
+    ],
 )
 def test_the_dense_baseline_has_the_active_flops(options, active):
     dense = LanguageModel(replace(SMALL, dense=True, **options), 50).blocks[0].feed_forward
@@ -66,6 +78,8 @@ def test_a_dropless_config_survives_json():
         ({"dense": "no"}, "dense must be a bool, got 'no'"),
         ({"gate": "best"}, "unknown gate 'best'"),
         ({"gate_options": {"capacity": 1}}, "no option 'capacity'"),
+        ({"traffic_ranks": 3}, "traffic_ranks=3 does not divide num_experts=8"),
+        ({"gate": torch.nn.Identity()}, "a function that builds one, got Identity"),
         ({"top_k": 9}, "top_k.* got 9"),
     ],
 )

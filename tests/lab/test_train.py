@@ -9,6 +9,7 @@ from moelab import gates
 from moelab.lab import checkpoint, provenance
 from moelab.lab.config import Config
 from moelab.lab.corpus import load_corpus
+from moelab.lab.counts import count
 from moelab.lab.evaluate import evaluate
 from moelab.lab.model import LanguageModel
 from moelab.lab.step import Stepper, learning_rate
@@ -34,7 +35,10 @@ def interrupt_at(step, patch):
 
 @pytest.mark.parametrize("options", [{"dense": True}, *({"gate": name, "top_k": 2} for name in gates.names())], ids=str)
 def test_every_model_learns(options, corpus, device):
-    run = train(replace(SMALL, steps=50, **options), corpus, device=device, progress=False)
+    config = replace(SMALL, steps=50, **options)
+    if config.gate == "token_rounding":
+        config = config.with_options(tile=8)
+    run = train(config, corpus, device=device, progress=False)
     assert run["history"][0]["loss"] == pytest.approx(math.log(256), abs=0.7)
     assert run["held_out"]["loss"] < 2
     assert run["environment"]["backend"] == ("triton" if device.type == "cuda" else "reference")
@@ -57,11 +61,10 @@ def test_resuming_gives_the_unbroken_result(gate, corpus, device, tmp_path, monk
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("gate", gates.names())
-def test_the_cuda_graph_equals_eager_steps(gate, corpus, device, monkeypatch):
-    config = replace(SMALL, gate=gate, top_k=2, context=64, batch=64)
+def test_the_cuda_graph_equals_eager_steps(gate, corpus, device):
+    config = replace(SMALL, gate=gate, top_k=2, context=64, batch=64, traffic_ranks=4)
     replayed = train(config, corpus, device=device, progress=False)
-    monkeypatch.setattr(Stepper, "_advance_and_capture", Stepper._advance)
-    assert outcome(train(config, corpus, device=device, progress=False)) == outcome(replayed)
+    assert outcome(train(replace(config, cuda_graph=False), corpus, device=device, progress=False)) == outcome(replayed)
 
 
 def test_accumulation_gives_the_whole_batchs_step(corpus):
@@ -72,7 +75,10 @@ def test_accumulation_gives_the_whole_batchs_step(corpus):
         stepper = Stepper(
             replace(config, accumulation=accumulation), model, corpus.windows("train", 16), torch.device("cpu")
         )
-        steps.append([stepper(0), [parameter.grad for parameter in model.parameters()], list(model.buffers())])
+        loss, aux_loss, routes = stepper(0)
+        steps.append(
+            [loss, aux_loss, count(routes), [parameter.grad for parameter in model.parameters()], list(model.buffers())]
+        )
     torch.testing.assert_close(*steps)
     assert model.blocks[0].feed_forward.gate.balance_bias.abs().max() == pytest.approx(1e-3)
 

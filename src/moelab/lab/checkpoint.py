@@ -33,6 +33,7 @@ def resume(path: Path, run: dict[str, Any], stepper: Stepper) -> int:
     # Through Config, so that a field newer than the checkpoint takes its default.
     before = Config.from_json(saved["run"]["config"]).to_json() | {"corpus": saved["run"]["corpus"]["fingerprint"]}
     now = run["config"] | {"corpus": run["corpus"]["fingerprint"]}
+    before["the gate's code"], now["the gate's code"] = saved["run"].get("gate_code"), run["gate_code"]
     if changes := [f"{name} was {before[name]!r} and is {now[name]!r}" for name in now if before[name] != now[name]]:
         raise ValueError(f"{path} belongs to another run ({'; '.join(changes)}); choose another folder")
     made_by = saved["run"]["environment"]

@@ -1,18 +1,23 @@
 """Held-out loss and routing."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from moelab.gates.gate import Gate
-from moelab.lab import metrics
+from moelab.lab.causal import by_position, sees_future
 from moelab.lab.config import Config
+from moelab.lab.counts import Routes, count
 from moelab.lab.devices import autocast
-from moelab.lab.model import LanguageModel
+from moelab.lab.factories import is_preset
+from moelab.lab.model import LanguageModel, next_token_loss
+
+_DECODED_TOGETHER = 16  # micro-batches: few calls of a gate, each on many tokens, in bounded memory
 
 
 @torch.no_grad()
@@ -22,24 +27,42 @@ def evaluate(model: LanguageModel, windows: np.ndarray, config: Config) -> dict[
     places = np.linspace(0, len(windows) - 1, min(len(windows), config.eval_windows)).astype(np.int64)
     # Mixed, as in training: a batch of neighbours is one kind of text, which overloads its experts.
     picked = windows[np.random.default_rng(0).permutation(places)]
-    batches = torch.from_numpy(picked.astype(np.int64)).to(device).split(config.batch // config.accumulation)
-
-    def score() -> tuple[float, list[Any]]:
-        losses, counts = [], []
-        for batch in batches:
-            with autocast(device):
-                loss, routings = model.loss(batch)
-            losses.append(loss * len(batch))
-            counts.append(metrics.count(routings))
-        return torch.stack(losses).sum().item() / len(picked), torch.stack(counts).sum(0).tolist()
+    tokens, size = torch.from_numpy(picked.astype(np.int64)).to(device), config.batch // config.accumulation
 
     was_training = model.training
     model.eval()
-    loss, (demand, dropped) = score()
-    with _dropless(model):
-        dropless_loss = score()[0] if np.any(dropped) else loss
+    with autocast(device):
+        loss, counts = _score(model, tokens, size, config.traffic_ranks)
+        with _dropless(model):
+            dropless_loss = _score(model, tokens, size)[0] if np.any(counts["dropped"]) else loss
+        # What the user's gate declares is not taken on trust.
+        trusted = config.dense or (is_preset(config.gate) and sees_future(model) != "always")
+        causal_loss = loss if trusted else _score_causally(model, tokens, size)
     model.train(was_training)
-    return {"loss": loss, "dropless_loss": dropless_loss, "demand": demand, "dropped": dropped}
+    return {"loss": loss, "causal_loss": causal_loss, "dropless_loss": dropless_loss, **counts}
+
+
+def _score(model: LanguageModel, windows: Tensor, size: int, ranks: int = 1) -> tuple[float, dict[str, Any]]:
+    losses = []
+
+    def routes(batch: Tensor) -> list[Routes]:
+        loss, routings = model.loss(batch)
+        losses.append(loss * len(batch))
+        return [Routes.of(routing) for routing in routings]
+
+    counts = count(map(routes, windows.split(size)), ranks)
+    return torch.stack(losses).sum().item() / len(windows), counts
+
+
+def _score_causally(model: LanguageModel, windows: Tensor, size: int) -> float:
+    losses = []
+    with by_position(model):
+        for group in windows.tensor_split(math.ceil(len(windows) / (_DECODED_TOGETHER * size))):
+            features = model.features(group[:, :-1])[0]
+            # The logits are the largest tensor by far, so they are made a micro-batch at a time.
+            for part, batch in zip(features.split(size), group.split(size), strict=True):
+                losses.append(next_token_loss(model.head(part), batch) * len(batch))
+    return torch.stack(losses).sum().item() / len(windows)
 
 
 @contextmanager

@@ -1,23 +1,10 @@
 """Routing metrics. Each takes counts [..., E] and reduces the expert axis."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
-
-from moelab.gates.ids import tally
-from moelab.routing import Routing
-
-
-def count(routings: Sequence[Routing]) -> Tensor:
-    """int64 [2, layers, E]: the routes that asked for each expert, and those of them that were dropped."""
-    if not routings:
-        return torch.zeros(2, 0, 0, dtype=torch.int64)
-    demand = torch.stack([routing.demand for routing in routings])
-    served = tally(torch.stack([routing.experts.flatten() for routing in routings]), demand.shape[1])
-    return torch.stack([demand, demand - served])
 
 
 def load(counts: ArrayLike) -> np.ndarray:
@@ -53,10 +40,21 @@ def drop_rate(demand: ArrayLike, dropped: ArrayLike) -> np.ndarray:
     return np.sum(dropped, -1) / np.maximum(np.sum(demand, -1), 1)
 
 
-def padding(served: ArrayLike, capacity: int | None) -> np.ndarray:
+def padding(counts: ArrayLike, capacity: int | None) -> np.ndarray:
     """The share of empty rows if each expert were padded to `capacity`, or if None to the busiest one."""
-    served = np.asarray(served)
-    return 1 - served.mean(-1) / (np.maximum(served.max(-1), 1) if capacity is None else capacity)
+    counts = np.asarray(counts)
+    return 1 - counts.mean(-1) / (np.maximum(counts.max(-1), 1) if capacity is None else capacity)
+
+
+def leaving_node(traffic: ArrayLike, ranks_per_node: int) -> np.ndarray:
+    """Of `traffic` [..., W, W] from rank to rank, the routes [..., W] that each source sends to other nodes."""
+    node = np.arange(np.shape(traffic)[-1]) // ranks_per_node
+    return (np.asarray(traffic) * (node[:, None] != node)).sum(-1)
+
+
+def served(record: Mapping[str, Any]) -> np.ndarray:
+    """The routes [layers, E] that each expert computed, in a run's `held_out` or a point of its `history`."""
+    return np.array(record["served"]) if "served" in record else np.subtract(record["demand"], record["dropped"])
 
 
 def summary(demand: ArrayLike, dropped: ArrayLike) -> dict[str, float]:
@@ -67,3 +65,16 @@ def summary(demand: ArrayLike, dropped: ArrayLike) -> dict[str, float]:
     return {
         name: float(values.mean()) for name, values in (by_layer | {"drop_rate": drop_rate(demand, dropped)}).items()
     }
+
+
+def of_record(record: Mapping[str, Any]) -> dict[str, float]:
+    """The `summary` of a run's `held_out` or a point of its `history`, and the metrics of what was served."""
+    if np.size(record["demand"]) == 0:
+        return {}
+    found = {"served_violation": max_violation(served(record))}
+    if "tokens" in record:
+        found["experts_per_token"] = served(record).sum(-1) / record["tokens"]
+        found["rerouted_share"] = np.divide(record.get("rerouted", 0), record["tokens"])
+    if "traffic" in record:
+        found["rank_violation"] = max_violation(np.sum(record["traffic"], -2))
+    return summary(record["demand"], record["dropped"]) | {name: float(values.mean()) for name, values in found.items()}

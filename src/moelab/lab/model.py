@@ -4,8 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moelab.gates.balance import SparsityLoss
+from moelab.gates.gate import Gate
+from moelab.gates.properties import takes_token_ids
 from moelab.lab.config import Config
 from moelab.layers.experts import FeedForward
+from moelab.layers.moe import MoE
 from moelab.routing import MoEOutput, Routing
 
 
@@ -30,10 +34,11 @@ class Block(nn.Module):
         torch.default_generator.manual_seed(seed)
         self.attention_norm, self.attention = nn.RMSNorm(config.dim, 1e-6), Attention(config.dim, config.heads)
         self.feed_forward_norm, self.feed_forward = nn.RMSNorm(config.dim, 1e-6), _feed_forward(config)
+        self.takes_token_ids = isinstance(self.feed_forward, MoE) and takes_token_ids(self.feed_forward.gate)
 
-    def forward(self, x: Tensor, future: Tensor) -> tuple[Tensor, Routing | None]:
+    def forward(self, x: Tensor, future: Tensor, tokens: Tensor) -> tuple[Tensor, Routing | None]:
         x = x + self.attention(self.attention_norm(x), future)
-        y = self.feed_forward(self.feed_forward_norm(x))
+        y = self.feed_forward(self.feed_forward_norm(x), **({"token_ids": tokens} if self.takes_token_ids else {}))
         return (x + y.output, y.routing) if isinstance(y, MoEOutput) else (x + y, None)
 
 
@@ -41,8 +46,21 @@ def _feed_forward(config: Config) -> nn.Module:
     layer = config.build_layer()
     if not config.dense:
         return layer
-    active = layer.gate(torch.zeros(1, config.dim)).experts.shape[1] + config.shared_experts
-    return FeedForward(config.dim, active * config.hidden_dim, activation=config.activation)
+    active = _experts_per_token(layer.gate, config) + config.shared_experts
+    return FeedForward(config.dim, max(round(active * config.hidden_dim), 1), activation=config.activation)
+
+
+def _experts_per_token(gate: nn.Module, config: Config) -> float:
+    """The real experts that a token asks for on average: the gate's target if it steers to one, and else as built."""
+    for stage in gate.modules():
+        if isinstance(stage, SparsityLoss):
+            return stage.top_k
+    x = torch.randn(100, config.num_experts, config.dim, generator=torch.Generator().manual_seed(0))
+    extras = {"token_ids": torch.zeros(x.shape[:2], dtype=torch.int64)} if takes_token_ids(gate) else {}
+    routing = gate.eval()(x, None, **extras)
+    if isinstance(gate, Gate) and gate.identity_experts:
+        return routing.chosen.shape[1] * getattr(gate.update, "share", gate.num_experts / gate.score.num_experts)
+    return routing.demand.sum().item() / len(routing.experts)
 
 
 class LanguageModel(nn.Module):
@@ -66,16 +84,25 @@ class LanguageModel(nn.Module):
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, list[Routing]]:
         """Logits [B, L, V] for `tokens` [B, L], and the routing of each MoE layer."""
-        length, routings = tokens.shape[1], []
+        features, routings = self.features(tokens)
+        return self.head(features), routings
+
+    def features(self, tokens: Tensor) -> tuple[Tensor, list[Routing]]:
+        """As `forward`, up to the head's input [B, L, D]."""
+        tokens, length, routings = tokens.contiguous(), tokens.shape[1], []
         x = self.embedding(tokens) + self.position[:length]
         future = x.new_full((length, length), -torch.inf).triu(1)
         for block in self.blocks:
-            x, routing = block(x, future)
+            x, routing = block(x, future, tokens)
             if routing is not None:
                 routings.append(routing)
-        return self.head(self.norm(x)), routings
+        return self.norm(x), routings
 
     def loss(self, windows: Tensor) -> tuple[Tensor, list[Routing]]:
         """Mean nats per token of predicting `windows` [B, L + 1] from its own past."""
         logits, routings = self(windows[:, :-1])
-        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none").mean(), routings
+        return next_token_loss(logits, windows), routings
+
+
+def next_token_loss(logits: Tensor, windows: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none").mean()

@@ -1,6 +1,8 @@
 """One optimiser step, replayed from a CUDA graph where that is possible."""
 
 import math
+import warnings
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +10,11 @@ import torch
 from torch import Tensor
 
 from moelab.gates.state import update_gates
-from moelab.lab import metrics
+from moelab.lab import capture
 from moelab.lab.config import Config
+from moelab.lab.counts import Routes
 from moelab.lab.devices import autocast, compute_dtype
+from moelab.lab.factories import gate_name, is_preset
 from moelab.lab.model import LanguageModel
 from moelab.ops.backends import resolve_backend
 
@@ -18,11 +22,11 @@ WARM_UP, FINAL_RATE, WEIGHT_DECAY, CLIP_NORM = 0.05, 0.1, 0.1, 1.0
 
 
 class Observed(NamedTuple):
-    """A step's mean losses and its `metrics.count`, still on the device and valid until the next step."""
+    """A step's mean losses and each micro-batch's routes, still on the device and valid until the next step."""
 
     loss: Tensor
     aux_loss: Tensor
-    counts: Tensor
+    routes: list[list[Routes]]
 
 
 def learning_rate(config: Config, step: int) -> float:
@@ -49,7 +53,8 @@ class Stepper:
         )
         self.batch = torch.empty(config.batch, config.context + 1, dtype=torch.int64, device=device)
         self.generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        self.capturable = on_gpu and resolve_backend(config.backend, device, compute_dtype(device)) != "reference"
+        fused = on_gpu and resolve_backend(config.backend, device, compute_dtype(device)) != "reference"
+        self.capturable = fused and config.cuda_graph
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, step: int) -> Observed:
@@ -66,25 +71,33 @@ class Stepper:
 
     def _advance(self) -> Observed:
         self.optimizer.zero_grad()
-        parts = []
+        losses, aux_losses, routes = [], [], []
         for windows in self.batch.chunk(self.config.accumulation):
             with autocast(self.device):
                 loss, routings = self.model.loss(windows)
             aux_loss = sum((routing.aux_loss for routing in routings), torch.zeros_like(loss))
             ((loss + aux_loss) / self.config.accumulation).backward()
-            parts.append((loss.detach(), aux_loss.detach(), metrics.count(routings)))
+            losses.append(loss.detach())
+            aux_losses.append(aux_loss.detach())
+            routes.append([Routes.of(routing) for routing in routings])
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP_NORM)
         self.optimizer.step()
         update_gates(self.model)
-        losses, aux_losses, counts = map(torch.stack, zip(*parts, strict=True))
-        return Observed(losses.mean(), aux_losses.mean(), counts.sum(0))
+        return Observed(torch.stack(losses).mean(), torch.stack(aux_losses).mean(), routes)
 
     def _advance_and_capture(self) -> Observed:
         """A real step compiles the kernels and makes the optimiser's state; the capture then changes nothing."""
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        obstacles: list[str] = []
+        watch = nullcontext() if is_preset(self.config.gate) else capture.watched(self.model, obstacles)
+        with torch.cuda.stream(stream), watch:
             observed = self._advance()
+        torch.cuda.current_stream().wait_stream(stream)
+        if obstacles:
+            name, self.capturable = gate_name(self.config.gate), False
+            warnings.warn(f"gate {name!r} {obstacles[0]}, so it steps eagerly, without a CUDA graph", stacklevel=1)
+            return observed
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, stream=stream):
             self.replayed = self._advance()

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from joblib import Parallel, cpu_count, delayed
+from joblib.externals.loky import get_reusable_executor
 from tqdm import tqdm
 
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.devices import find_device
+from moelab.lab.factories import is_preset
 from moelab.lab.provenance import result_key
 from moelab.lab.storage import load_json, save_json
 from moelab.lab.train import train
@@ -32,15 +34,22 @@ def sweep(
     """Each arm's runs, in the order of `seeds`.
 
     A run saved in `folder` is reused if its config, corpus, code, versions and device are the same.
+    The code includes a gate of the user's own.
     `jobs` runs go at once: by default one for each core, or one on a GPU.
     """
     device, seeds = find_device(device), list(seeds)
     if not arms or not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"a sweep needs arms and distinct seeds, got arms {list(arms)} and seeds {seeds}")
     configs = [replace(config, seed=seed) for config in arms.values() for seed in seeds]
+    own = [config for config in arms.values() if not is_preset(config.gate)]
+    for config in own:
+        config.build_gate()  # so that a sweep fails before its first run, not at its last
     Path(folder).mkdir(parents=True, exist_ok=True)
     if jobs is None:
         jobs = 1 if device.type == "cuda" else min(cpu_count(), len(configs))
+    if own and jobs != 1:
+        # Workers outlive a sweep, and with them an earlier working folder and an earlier import of the gate.
+        get_reusable_executor(reuse=True).shutdown()
     results = Parallel(jobs, return_as="generator")(delayed(_run)(c, corpus, Path(folder), device) for c in configs)
     runs = iter(list(tqdm(results, total=len(configs), unit="run", disable=not progress)))
     return {arm: [next(runs) for _ in seeds] for arm in arms}
@@ -58,4 +67,5 @@ def _run(config: Config, corpus: Corpus, folder: Path, device: torch.device) -> 
 
 
 def run_key(config: Config, corpus: Corpus, device: torch.device) -> str:
-    return result_key([config.to_json(), corpus.fingerprint, corpus.vocab_size], device, config.backend)
+    settings = [config.to_json(), config.gate_code(), corpus.fingerprint, corpus.vocab_size]
+    return result_key(settings, device, config.backend)

@@ -11,11 +11,12 @@ from tqdm import tqdm
 from moelab.lab import checkpoint as checkpoints
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
+from moelab.lab.counts import count
 from moelab.lab.devices import find_device, selected
 from moelab.lab.evaluate import evaluate
 from moelab.lab.model import LanguageModel
 from moelab.lab.provenance import describe
-from moelab.lab.step import Observed, Stepper
+from moelab.lab.step import Stepper
 
 _RECORDS = 40  # points in a run's history, after the first step's
 
@@ -45,9 +46,11 @@ def train(
     """
     device, path = find_device(device), None if checkpoint is None else Path(checkpoint)
     windows, held_out = corpus.windows("train", config.context), corpus.windows("held_out", config.context)
+    gate_code = config.gate_code()
     model = LanguageModel(config, corpus.vocab_size).to(device)
     run: dict[str, Any] = {
         "config": config.to_json(),
+        "gate_code": gate_code,
         "corpus": {"name": corpus.name, "fingerprint": corpus.fingerprint, "vocab_size": corpus.vocab_size},
         "environment": describe(device, config.backend),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
@@ -74,21 +77,18 @@ def _loop(stepper: Stepper, run: dict[str, Any], start: int, schedule: _Schedule
         observed = stepper(step - 1)
         bar.update()
         if step in recorded:
-            run["history"].append(_record(step, observed))
-            bar.set_postfix(loss=f"{run['history'][-1]['loss']:.3f}", refresh=False)
+            loss, aux_loss = observed.loss.item(), observed.aux_loss.item()
+            _check_finite(loss + aux_loss, step)
             if timed_step > start:  # the first stretch holds compilation
                 run["step_ms"].append(round(1e3 * (time.perf_counter() - timed_at) / (step - timed_step), 4))
+            counts = count(observed.routes, stepper.config.traffic_ranks)
+            run["history"].append({"step": step, "loss": loss, "aux_loss": aux_loss, **counts})
+            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             timed_step, timed_at = step, time.perf_counter()
         if schedule and (step in schedule.steps or time.perf_counter() - saved_at >= schedule.seconds):
             _check_finite(torch.nn.utils.get_total_norm(stepper.model.parameters(), math.inf).item(), step)
             checkpoints.save(schedule.path, run, step, stepper)
             timed_step, timed_at, saved_at = step, time.perf_counter(), time.perf_counter()
-
-
-def _record(step: int, observed: Observed) -> dict[str, Any]:
-    loss, aux_loss, (demand, dropped) = observed.loss.item(), observed.aux_loss.item(), observed.counts.tolist()
-    _check_finite(loss + aux_loss, step)
-    return {"step": step, "loss": loss, "aux_loss": aux_loss, "demand": demand, "dropped": dropped}
 
 
 def _check_finite(value: float, step: int) -> None:

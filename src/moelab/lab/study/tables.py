@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from moelab.gates.capacity import DropOverflow
+from moelab import gates
 from moelab.lab import metrics
 from moelab.lab.config import Config
+from moelab.lab.factories import gate_name, is_preset
 from moelab.lab.study.stats import interval
 from moelab.lab.sweep import Runs
 
@@ -21,8 +22,9 @@ def results(runs: Runs) -> pd.DataFrame:
         held_out = run["held_out"]
         rows[arm, run["config"]["seed"]] = {
             "loss": held_out["loss"],
+            "causal_loss": held_out.get("causal_loss", np.nan),
             "dropless_loss": held_out["dropless_loss"],
-            **metrics.summary(held_out["demand"], held_out["dropped"]),
+            **metrics.of_record(held_out),
             "step_ms": np.median(run["step_ms"]) if run["step_ms"] else np.nan,
         }
     return pd.DataFrame(rows.values(), pd.MultiIndex.from_tuples(rows, names=["arm", "seed"]))
@@ -33,24 +35,48 @@ def history(runs: Runs) -> pd.DataFrame:
     rows = []
     for arm, run in ((arm, run) for arm, seeds in runs.items() for run in seeds):
         config = Config.from_json(run["config"])
-        capacity = _capacity(config, run["history"][0]["demand"])
+        # The capacity of the user's gate is unknown: finding it out would run code that a file names.
+        padded = is_preset(config.gate) and not config.dense
+        capacity = _capacity(config) if padded else None
         for point in run["history"]:
-            demand, dropped = np.array(point["demand"]), np.array(point["dropped"])
             row = {"arm": arm, "seed": config.seed, "step": point["step"], "loss": point["loss"]}
-            if demand.size:
-                row |= metrics.summary(demand, dropped)
-                row["padding"] = metrics.padding(demand - dropped, capacity).mean()
+            row |= metrics.of_record(point)
+            if padded:
+                row["padding"] = metrics.padding(metrics.served(point), capacity).mean()
             rows.append(row)
     return pd.DataFrame(rows)
 
 
-def _capacity(config: Config, demand: list[list[int]]) -> int | None:
-    """The routes that an expert may serve in a step, given any step's `demand`. None if there is no limit."""
+def _capacity(config: Config) -> int | None:
+    """The routes that an expert of a preset may serve in a step. None if there is no limit."""
     with torch.device("meta"):
-        stage = next((stage for stage in config.build_layer().modules() if isinstance(stage, DropOverflow)), None)
-    if stage is None or not demand:
-        return None
-    return config.accumulation * stage.limit(sum(demand[0]) // config.accumulation, config.num_experts)
+        gate = gates.create(gate_name(config.gate), config.dim, config.num_experts, config.top_k, **config.gate_options)
+    each = gate.expert_capacity(config.batch // config.accumulation * config.context)
+    return None if each is None else config.accumulation * each
+
+
+def late(history: pd.DataFrame) -> pd.DataFrame:
+    """A `history`'s means over the last quarter of training, by (arm, seed)."""
+    last = history[history["step"] > 0.75 * history.groupby("arm")["step"].transform("max")]
+    return last.drop(columns="step").groupby(["arm", "seed"], sort=False).mean()
+
+
+def traffic(runs: Runs, ranks_per_node: int) -> pd.DataFrame:
+    """A row for each (arm, seed, step, layer, rank) of training: routes `received`, and `leaving` the rank's node."""
+    rows = []
+    for arm, run in ((arm, run) for arm, seeds in runs.items() for run in seeds):
+        for point in run["history"]:
+            if "traffic" not in point:
+                raise ValueError(f"the runs of {arm!r} hold no traffic; set traffic_ranks in their config")
+            received, leaving = np.sum(point["traffic"], 1), metrics.leaving_node(point["traffic"], ranks_per_node)
+            where, tokens = (arm, run["config"]["seed"], point["step"]), point["tokens"] / received.shape[1]
+            rows += [(*where, *place, tokens, received[place], leaving[place]) for place in np.ndindex(received.shape)]
+    return pd.DataFrame(rows, columns=["arm", "seed", "step", "layer", "rank", "tokens", "received", "leaving"])
+
+
+def paired(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
+    """A table by (arm, seed), less the arm `baseline` of the same seed."""
+    return table - table.loc[baseline].reindex(table.index.get_level_values("seed")).to_numpy()
 
 
 def with_intervals(table: pd.DataFrame) -> pd.DataFrame:

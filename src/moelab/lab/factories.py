@@ -1,0 +1,91 @@
+"""Building a gate from a preset's name or from the user's own factory."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from moelab import gates
+from moelab.lab.provenance import digest
+
+Factory = Callable[..., nn.Module]
+
+
+def is_preset(gate: str | Factory) -> bool:
+    return isinstance(gate, str) and ":" not in gate and not gate.endswith(".py")
+
+
+def gate_name(gate: str | Factory) -> str:
+    """A callable's name has the form "module:factory" too, so that no record mistakes it for a preset."""
+    if isinstance(gate, str):
+        return gate
+    named = gate if hasattr(gate, "__qualname__") else getattr(gate, "func", type(gate))
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def build_gate(gate: str | Factory, dim: int, num_experts: int, top_k: int | None = None, **options: Any) -> nn.Module:
+    if is_preset(gate):
+        return gates.create(gate_name(gate), dim, num_experts, top_k, **options)
+    factory = find_factory(gate)
+    with _blamed(f"gate {gate_name(gate)!r} raised"):
+        built = factory(dim, num_experts, **options, **({} if top_k is None else {"top_k": top_k}))
+    if not isinstance(built, nn.Module):
+        raise TypeError(f"gate {gate_name(gate)!r} must return a torch.nn.Module, got {type(built).__name__}")
+    return built
+
+
+def find_factory(gate: str | Factory) -> Factory:
+    """Import "module:factory" or "path.py:factory". Like any import, it reads the file once in a process."""
+    if not isinstance(gate, str):
+        return gate
+    source, _, attribute = gate.rpartition(":")
+    if not source or not attribute:
+        raise ValueError(f"a gate of your own is named module:factory or path.py:factory, got {gate!r}")
+    with _blamed(f"cannot import {source!r} for gate {gate!r}:"):
+        module = _import_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import(source)
+    if not hasattr(module, attribute):
+        raise ValueError(f"{getattr(module, '__file__', None) or source} has no {attribute!r} for gate {gate!r}")
+    if not callable(factory := getattr(module, attribute)) or isinstance(factory, nn.Module):
+        raise TypeError(f"gate {gate!r} must be a function or class that builds a gate, got {type(factory).__name__}")
+    return factory
+
+
+def _search(folder: Path) -> None:
+    """For good, since the user's code may import its neighbours at any time."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def _import(name: str) -> ModuleType:
+    _search(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{digest(str(path))}"  # files in two folders may share a stem
+    if name not in sys.modules:
+        source = path.read_bytes()
+        _search(path.parent)
+        sys.modules[name] = module = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+@contextmanager
+def _blamed(context: str) -> Iterator[None]:
+    """The user's code may raise anything. Say in one line whose fault it is."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{context} {type(error).__name__}: {' '.join(str(error).split())}") from error
