@@ -5,11 +5,38 @@ import pytest
 from moelab.__main__ import main
 from moelab.lab.storage import load_json
 
+MINE = """
+import torch
+import moelab
+
+def plain(dim, num_experts, **options):
+    return moelab.gates.create("topk", dim, num_experts, **options)
+
+class Leaky(torch.nn.Module):
+    def __init__(self, dim, num_experts):
+        super().__init__()
+        self.inner = plain(dim, num_experts)
+
+    def forward(self, x, mask=None):
+        return self.inner(x.roll(-1, -2), mask)
+
+def nothing(dim, num_experts):
+    pass
+
+def angry(dim, num_experts):
+    raise KeyError("two" + chr(10) + "lines")
+
+number = 3
+"""
+
 
 @pytest.fixture
 def moelab(monkeypatch, capsys, tmp_path, corpus):
     """Run a command line in an empty folder, and return its exit status or message, and what it printed."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "mine.py").write_text(MINE)
+    (tmp_path / "broken.py").write_text("def gate(:")
 
     def run(line):
         monkeypatch.setattr(sys, "argv", ["moelab", *line.split()])
@@ -17,7 +44,8 @@ def moelab(monkeypatch, capsys, tmp_path, corpus):
             main()
         return stop.value.code, capsys.readouterr().out
 
-    return run
+    yield run
+    sys.modules.pop("mine", None)
 
 
 def test_info_names_the_backend(moelab, device):
@@ -42,6 +70,43 @@ def test_train_saves_a_run_and_finds_it_until_the_code_changes(moelab, text_file
     assert len(list((tmp_path / "runs").iterdir())) == 2
 
 
+def test_train_takes_a_factory(moelab, text_file, tmp_path):
+    status, printed = moelab(f"train --profile smoke --corpus {text_file} --gate mine:Leaky")
+    (path,) = tmp_path.glob("runs/Leaky-*/run.json")
+    assert status == 0
+    assert f"causal loss {load_json('run', path)['held_out']['causal_loss']:.4f}" in " ".join(printed.split())
+
+
+@pytest.mark.parametrize(
+    ("gate", "status", "causality"),
+    [("switch --top-k 2", 0, "lacks"), ("mine.py:plain --option z_weight=1", 0, "passed"), ("mine:Leaky", 1, "FAILED")],
+)
+def test_check_gate_prints_its_table_and_exits_by_it(moelab, device, gate, status, causality):
+    found, printed = moelab(f"check-gate {gate} --dim 8 --num-experts 4 --device {device}")
+    assert found == status
+    assert ["causality", causality] in [line.split()[:2] for line in printed.splitlines()]
+
+
+def test_compare_finds_no_difference_between_twins_and_resumes(moelab, text_file, tmp_path):
+    line = f"compare --profile smoke --corpus {text_file} --gate mine:plain --seeds 2 --out here"
+    status, printed = moelab(line)
+    assert status == 0
+    assert printed.count("0.000 ± 0.000  no detectable difference") == 2
+    assert "FAILED" not in printed
+    lost, *kept = (tmp_path / "here/cache").iterdir()
+    written = [path.stat().st_mtime_ns for path in kept]
+    lost.unlink()
+    assert moelab(line) == (0, printed)
+    assert [path.stat().st_mtime_ns for path in kept] == written
+    assert len(load_json("sweep", tmp_path / "here/sweep.json")["runs"]["gate"]) == 2
+
+
+def test_compare_ends_with_a_failed_check(moelab, text_file):
+    _, printed = moelab(f"compare --profile smoke --corpus {text_file} --gate mine:Leaky --seeds 1")
+    assert "mine:Leaky FAILED ITS CHECK" in printed.splitlines()[-1]
+    assert "needs two seeds or more" in printed
+
+
 def test_bench_prints_and_saves(moelab, tmp_path):
     status, printed = moelab("bench --profile smoke --shape olmoe --tokens 3 --out times.json")
     rows = load_json("benchmark", tmp_path / "times.json")["rows"]
@@ -61,6 +126,19 @@ def test_bench_prints_and_saves(moelab, tmp_path):
         ("train --steps 0", "steps must be at least 1"),
         ("train --device cuda:99", "cuda:99 is not available"),
         ("train --corpus missing.txt", "missing.txt"),
+        ("train --gate mine.py", "module:factory or path.py:factory, got 'mine.py'"),
+        ("train --gate mine:angry", "gate 'mine:angry' raised KeyError"),
+        ("check-gate missing:gate", "No module named 'missing'"),
+        ("check-gate missing.py:gate", "cannot import 'missing.py'"),
+        ("check-gate broken:gate", "SyntaxError"),
+        ("check-gate mine:gate", "mine.py has no 'gate'"),
+        ("check-gate mine:number", "must be a function or class that builds a gate, got int"),
+        ("check-gate topk --option top_k=1", "top_k is an argument of this command"),
+        ("compare --gate mine:nothing", "must return a torch.nn.Module, got NoneType"),
+        ("compare --gate mine:Leaky --set top_k=2", "unexpected keyword argument 'top_k'"),
+        ("compare --gate topk --baseline best", "unknown gate 'best'"),
+        ("compare --gate topk --seeds 0", "seeds must be at least 1"),
+        ("compare --gate topk --set seed=4", "compare sets seed itself"),
         ("bench --shape gpt", "unknown shape 'gpt'"),
         ("bench --profile huge", "unknown profile 'huge'"),
         ("reproduce", "holds no notebooks"),

@@ -2,21 +2,25 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 
+import moelab
 from moelab import gates
+from moelab.checks import check_count
 from moelab.lab import metrics
 from moelab.lab.bench import SHAPES, benchmark, cases
 from moelab.lab.config import Config, find_profile
 from moelab.lab.corpus import cache_dir, load_corpus
 from moelab.lab.devices import compute_dtype, find_device
+from moelab.lab.factories import build_gate, gate_name
 from moelab.lab.provenance import describe
 from moelab.lab.storage import save_json
-from moelab.lab.sweep import run_key
+from moelab.lab.sweep import run_key, sweep
 from moelab.lab.train import train as run_training
 from moelab.ops.backends import triton_obstacle
 
@@ -35,6 +39,14 @@ def _pairs(help: str, *flags: str) -> Any:
     return typer.Option(*flags, help=f"{help} May be repeated.", metavar="NAME=VALUE")
 
 
+_GATES = f"module:factory, path.py:factory, or one of {', '.join(gates.names())}."
+Corpus = Annotated[str | None, typer.Option(help="A text, JSON Lines or Parquet file, or a folder.")]
+TextField = Annotated[str, typer.Option(help="The corpus's key or column that holds the text.")]
+VocabSize = Annotated[int | None, typer.Option(help="256 is raw bytes. Default: the profile's.")]
+Options = Annotated[list[str] | None, _pairs("An option of the gate, such as capacity_factor=1.25.")]
+Settings = Annotated[list[str] | None, _pairs("Any field of the config, such as num_experts=32.", "--set")]
+
+
 def _parse(pairs: list[str] | None) -> dict[str, Any]:
     """Values are JSON, inf, Python's True, False and None, or else text."""
     words, parsed = {"inf": float("inf"), "True": True, "False": False, "None": None}, {}
@@ -50,9 +62,21 @@ def _parse(pairs: list[str] | None) -> dict[str, Any]:
     return parsed
 
 
+def _configure(config: Config, settings: list[str] | None, options: list[str] | None, **flags: Any) -> Config:
+    fields = _parse(settings) | {name: value for name, value in flags.items() if value is not None}
+    known = [field.name for field in dataclasses.fields(Config)]
+    if unknown := [name for name in fields if name not in known]:
+        raise ValueError(f"the config has no field {unknown[0]!r}; it has {', '.join(known)}")
+    if options:
+        fields["gate_options"] = {**fields.get("gate_options", {}), **_parse(options)}
+    config = dataclasses.replace(config, **fields)
+    config.build_gate()  # before the corpus, which may take a while
+    return config
+
+
 def _show(facts: dict[str, Any]) -> None:
     for name, value in facts.items():
-        print(f"{name:<15}{f'{value:.4f}' if isinstance(value, float) else value}")
+        print(f"{name:<19}{f'{value:.4f}' if isinstance(value, float) else value}")
 
 
 @app.command()
@@ -66,36 +90,93 @@ def info() -> None:
 
 @app.command()
 def train(
-    corpus: Annotated[str | None, typer.Option(help="A text, JSON Lines or Parquet file, or a folder.")] = None,
-    text_field: Annotated[str, typer.Option(help="The corpus's key or column that holds the text.")] = "text",
-    vocab_size: Annotated[int | None, typer.Option(help="256 is raw bytes. Default: the profile's.")] = None,
-    gate: Annotated[str | None, typer.Option(help=f"One of {', '.join(gates.names())}.")] = None,
-    option: Annotated[list[str] | None, _pairs("An option of the gate, such as capacity_factor=1.25.")] = None,
+    corpus: Corpus = None,
+    text_field: TextField = "text",
+    vocab_size: VocabSize = None,
+    gate: Annotated[str | None, typer.Option(help=_GATES)] = None,
+    option: Options = None,
     steps: int | None = None,
     seed: int | None = None,
-    settings: Annotated[list[str] | None, _pairs("Any field of the config, such as num_experts=32.", "--set")] = None,
+    settings: Settings = None,
     profile: Profile = "auto",
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Folder of the run. Default: one under runs/.")] = None,
 ) -> None:
     """Train a small language model. The same command again resumes it."""
     chosen = find_profile(profile)
-    flags = {"gate": gate, "steps": steps, "seed": seed}
-    fields: dict[str, Any] = _parse(settings) | {name: value for name, value in flags.items() if value is not None}
-    known = [field.name for field in dataclasses.fields(Config)]
-    if unknown := [name for name in fields if name not in known]:
-        raise ValueError(f"the config has no field {unknown[0]!r}; it has {', '.join(known)}")
-    config = dataclasses.replace(chosen.config, **fields).with_options(**_parse(option))
+    config = _configure(chosen.config, settings, option, gate=gate, steps=steps, seed=seed)
     target = find_device(device or chosen.device)
     text = load_corpus(
         corpus, vocab_size=chosen.vocab_size if vocab_size is None else vocab_size, text_field=text_field
     )
-    folder = out or Path("runs", f"{config.gate}-{run_key(config, text, target)[:8]}")
+    name = re.split(r"\W", gate_name(config.gate))[-1]
+    folder = out or Path("runs", f"{name}-{run_key(config, text, target)[:8]}")
     run = run_training(config, text, device=target, checkpoint=folder / "checkpoint.pt")
     save_json("run", run, folder / "run.json")
     held_out = run["held_out"]
-    _show({"held-out loss": held_out["loss"], **metrics.summary(held_out["demand"], held_out["dropped"])})
+    _show({"held-out loss": held_out["loss"], "causal loss": held_out["causal_loss"], **metrics.of_record(held_out)})
     _show({"device": run["environment"]["device"], "backend": run["environment"]["backend"], "saved in": folder})
+
+
+@app.command("check-gate")
+def check(
+    gate: Annotated[str, typer.Argument(help=_GATES)],
+    dim: int = 32,
+    num_experts: int = 16,
+    top_k: Annotated[int | None, typer.Option(help="Default: the gate's own.")] = None,
+    option: Options = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+) -> None:
+    """Test that a gate is sound. The exit status is 1 if it is not."""
+    options = _parse(option)
+    if misplaced := [name for name in ("gate", "dim", "num_experts", "top_k") if name in options]:
+        raise ValueError(f"{misplaced[0]} is an argument of this command, not an --option of the gate")
+    check_count("dim", dim)
+    check_count("num_experts", num_experts)
+    target = find_device(device)
+    torch.manual_seed(0)
+    report = moelab.check_gate(build_gate(gate, dim, num_experts, top_k, **options).to(target), dim=dim)
+    print(report)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command()
+def compare(
+    gate: Annotated[str, typer.Option(help=_GATES)],
+    option: Options = None,
+    baseline: Annotated[str, typer.Option(help="The gate to compare it with.")] = "topk",
+    baseline_option: Annotated[list[str] | None, _pairs("An option of the baseline.")] = None,
+    seeds: Annotated[int, typer.Option(help="How many paired seeds, counted from 0.")] = 3,
+    steps: int | None = None,
+    settings: Settings = None,
+    corpus: Corpus = None,
+    text_field: TextField = "text",
+    vocab_size: VocabSize = None,
+    profile: Profile = "auto",
+    device: Device = None,
+    out: Annotated[Path, typer.Option(help="Folder of the runs.", file_okay=False)] = Path("runs", "compare"),
+) -> None:
+    """Check a gate, then train it and a baseline on paired seeds. The same command again resumes."""
+    from moelab.lab.study import comparison
+
+    check_count("seeds", seeds)
+    if clashes := [name for name in _parse(settings) if name in ("gate", "seed", "dense")]:
+        raise ValueError(f"compare sets {clashes[0]} itself, so --set cannot")
+    chosen = find_profile(profile)
+    own = _configure(chosen.config, settings, option, gate=gate, steps=steps)
+    other = _configure(chosen.config, settings, baseline_option, gate=baseline, steps=steps)
+    target = find_device(device or chosen.device)
+    report = moelab.check_gate(own.build_gate().to(target), dim=own.dim)
+    alarm = "" if report.ok else f"\n*** {gate} FAILED ITS CHECK: see the table above before trusting any result ***\n"
+    print(report, alarm, sep="\n", flush=True)
+    text = load_corpus(
+        corpus, vocab_size=chosen.vocab_size if vocab_size is None else vocab_size, text_field=text_field
+    )
+    jobs = 1 if chosen.name == "smoke" else None
+    runs = sweep(comparison.arms(own, other), range(seeds), text, out / "cache", device=target, jobs=jobs)
+    save_json("sweep", {"runs": runs}, out / "sweep.json")
+    print(f"{gate} against {baseline}: {own.steps} steps at the {chosen.name} profile on {text.name}, saved in {out}")
+    print(comparison.Comparison(runs), alarm, sep="\n", end="")
 
 
 @app.command()

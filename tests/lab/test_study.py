@@ -6,7 +6,7 @@ import pytest
 
 from moelab.lab.config import PROFILES
 from moelab.lab.storage import load_json
-from moelab.lab.study import Study, tables
+from moelab.lab.study import Study, comparison, tables
 from moelab.lab.study.stats import interval
 
 
@@ -71,6 +71,42 @@ def test_redrawing_reads_and_never_measures(corpus, text_file, tmp_path):
     history = tables.history(runs)
     assert history["padding"].tolist() == pytest.approx((1 - 2 * (1 - history["drop_rate"])).tolist())
     assert tables.results(runs).loc[("tight", 0), "loss"] == runs["tight"][0]["held_out"]["loss"]
+
+
+def test_a_run_without_the_newer_keys_has_the_same_tables(corpus, text_file, tmp_path):
+    arms = {"tight": replace(PROFILES["smoke"].config, gate_options={"capacity_factor": 0.5})}
+    runs = Study("q", "smoke", tmp_path).sweep(arms, [0], str(text_file))
+    before, (run,) = [tables.results(runs), tables.history(runs)], runs["tight"]
+    del run["gate_code"], run["held_out"]["causal_loss"], run["config"]["traffic_ranks"], run["config"]["cuda_graph"]
+    for record in (run["held_out"], *run["history"]):
+        del record["tokens"]
+    for new, old in zip(before, [tables.results(runs).dropna(axis=1), tables.history(runs)], strict=True):
+        assert set(new) - set(old) <= {"causal_loss", "experts_per_token", "rerouted_share"}
+        pd.testing.assert_frame_equal(new[old.columns], old)
+
+
+def test_traffic_shows_swipes_even_ranks_and_the_budget(corpus, text_file, tmp_path):
+    base = replace(PROFILES["smoke"].config, traffic_ranks=4, batch=8, accumulation=2)
+    arms = {"swipe": replace(base, gate="swipe"), "faster": replace(base, gate="faster")}
+    traffic = tables.traffic(Study("q", "smoke", tmp_path).sweep(arms, [0], str(text_file)), 2).set_index("arm")
+    assert set(traffic.loc["swipe", "received"]) == {2 * 2 * 16}
+    assert traffic.loc["faster", "leaving"].max() == 2 * math.floor(0.14 * 16) < traffic.loc["swipe", "leaving"].min()
+
+
+@pytest.mark.parametrize(
+    ("shifts", "verdict"),
+    [([-0.10, -0.11, -0.12], "better"), ([0.10, 0.11, 0.12], "worse"), ([-0.3, 0, 0.1], "no detectable difference")],
+)
+def test_a_comparison_pairs_the_causal_losses(shifts, verdict):
+    def run(seed, causal_loss, demand):
+        held_out = {"loss": 0, "causal_loss": causal_loss, "dropless_loss": 0, "tokens": 4}
+        return {"config": {"seed": seed}, "step_ms": [], "held_out": held_out | {"demand": demand, "dropped": [[0, 0]]}}
+
+    own = [run(seed, 4 * seed + shift, [[3, 1]]) for seed, shift in enumerate(shifts)]
+    compared = comparison.Comparison({"gate": own[::-1], "baseline": [run(s, 4 * s, [[4, 4]]) for s in range(3)]})
+    assert compared.verdicts == {"causal_loss": verdict, "served_violation": "worse"}
+    assert f"{interval(shifts)} {verdict}" in " ".join(str(compared).split())
+    assert "0.50 times the baseline's experts" in str(compared)
 
 
 def test_only_gaps_over_five_percent_are_losses():

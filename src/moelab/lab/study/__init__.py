@@ -1,6 +1,6 @@
 """From measurements to notebooks: tables, intervals, figures, claims and publishing. Nothing here measures."""
 
-from moelab.lab.study import plots, tables
+from moelab.lab.study import comparison, plots, tables
 from moelab.lab.study.study import Study
 
-__all__ = ["Study", "plots", "tables"]
+__all__ = ["Study", "comparison", "plots", "tables"]

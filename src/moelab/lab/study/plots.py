@@ -8,10 +8,11 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import FixedLocator, LogLocator
 
 from moelab.lab import metrics
 from moelab.lab.study.stats import interval
+from moelab.lab.study.tables import paired
 from moelab.lab.sweep import Runs
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
@@ -24,10 +25,18 @@ CONTENDERS = {
     "bmm ceiling": "#999999",
     "weight-bytes floor": "#000000",
 }
+_FUTURE = {"never": (COLOURS[0], "o"), "in training": (COLOURS[2], "s"), "always": (COLOURS[3], "D")}
+_LEAKY = "its ordinary, non-causal loss"
 LABELS = {
     "loss": "held-out loss (nats per token)",
+    "causal_loss": "causal held-out loss (nats per token)",
     "dropless_loss": "held-out loss without drops (nats per token)",
     "max_violation": "MaxVio",
+    "served_violation": "MaxVio of what was served",
+    "rank_violation": "MaxVio between ranks",
+    "experts_per_token": "real experts per token",
+    "rerouted_share": "share of tokens rerouted",
+    "leaving": "routes that leave their node, per token",
     "cv": "CV of the load",
     "drop_rate": "share of routes dropped",
     "padding": "share of rows that would be padding",
@@ -74,7 +83,7 @@ def load_over_time(runs: Runs, arms: Sequence[str], layer: int = -1) -> Figure:
     return figure
 
 
-def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Sequence[str]]) -> Figure:
+def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Sequence[str]], scale: str = "log") -> Figure:
     """`column` over training, a panel for each group of arms: the seeds' mean, shaded from least to most."""
     figure, panels = _panels(len(groups), height=4, sharey=True)
     for axes, (title, arms) in zip(panels, groups.items(), strict=True):
@@ -82,8 +91,9 @@ def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Sequence[str
             by_step, style = history[history["arm"] == arm].groupby("step")[column], index % len(COLOURS)
             axes.plot(by_step.mean(), color=COLOURS[style], marker=MARKERS[style], markevery=8, markersize=4, label=arm)
             axes.fill_between(by_step.min().index, by_step.min(), by_step.max(), color=COLOURS[style], alpha=0.15, lw=0)
-        axes.set(title=title, xlabel="step", yscale="log")
-        _plain_log_ticks(axes)
+        axes.set(title=title, xlabel="step", yscale=scale)
+        if scale == "log":
+            _plain_log_ticks(axes)
         axes.legend(frameon=False, fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))
     panels[0].set_ylabel(f"{LABELS[column]} of the batch")
     return figure
@@ -118,6 +128,87 @@ def by_setting(
         if column == "step_ms":
             axes.set_ylim(0, 1.2 * axes.get_ylim()[1])
     panels[0].legend(frameon=False)
+    return figure
+
+
+def loss_and_balance(table: pd.DataFrame, baseline: str, sees_future: Mapping[str, str]) -> Figure:
+    """A row for each arm, best causal loss first: its losses less the baseline's of the same seed, and its balance."""
+    arms = list(table["causal_loss"].groupby("arm").mean().sort_values().index)
+    losses = paired(table[["causal_loss", "loss"]], baseline)
+    figure, (left, right) = _panels(2, height=1.5 + 0.27 * len(arms), sharey=True)
+    for when, (colour, marker) in _FUTURE.items():
+        if not (own := [arm for arm in arms if sees_future[arm] == when]):
+            continue
+        rows = np.array([arms.index(arm) for arm in own])
+        for axes, source, column in ((left, losses, "causal_loss"), (right, table, "served_violation")):
+            means, margins = _intervals(source, column, own)
+            axes.errorbar(means, rows, xerr=margins, fmt=marker, color=colour, label=f"sees the future: {when}")
+        if when == "always":
+            means, margins = _intervals(losses, "loss", own)
+            left.errorbar(means, rows + 0.3, xerr=margins, fmt=marker, color=colour, mfc="white", lw=0.7, label=_LEAKY)
+    left.axvline(0, color="#999999", lw=1)
+    left.set_yticks(range(len(arms)), arms)
+    left.set(xlabel=f"causal held-out loss less {baseline}'s (nats per token)", ylim=(len(arms) - 0.4, -0.6))
+    right.set(xlabel=f"held-out {LABELS['served_violation']}", xlim=(-0.1, None))
+    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def trade_off(table: pd.DataFrame, baseline: str, sees_future: Mapping[str, str]) -> Figure:
+    """Causal loss, less the baseline's of the same seed, against balance. Arms are numbered from the best loss."""
+    arms = list(table.dropna(subset="served_violation")["causal_loss"].groupby("arm").mean().sort_values().index)
+    figure, (axes,) = _panels(1, height=6.5)
+    x, x_margins = _intervals(table, "served_violation", arms)
+    y, y_margins = _intervals(paired(table[["causal_loss"]], baseline), "causal_loss", arms)
+    axes.errorbar(x, y, y_margins, x_margins, fmt="none", color="#bbbbbb", lw=0.8)
+    for place, arm in enumerate(arms):
+        colour, marker = _FUTURE[sees_future[arm]]
+        axes.plot(x[place], y[place], marker, color=colour, markersize=11, mec="white", label=f"{place + 1}  {arm}")
+        axes.text(x[place], y[place], str(place + 1), color="white", fontsize=7, ha="center", va="center_baseline")
+    axes.set_xscale("symlog", linthresh=0.1, linscale=0.4)
+    axes.xaxis.set_major_locator(FixedLocator([0, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50]))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel=f"held-out {LABELS['served_violation']} (logarithmic above 0.1)", xlim=(-0.02, None))
+    axes.set(ylabel=f"causal held-out loss less {baseline}'s (nats per token)")
+    figure.legend(loc="outside right upper", frameon=False, markerscale=0.7)
+    return figure
+
+
+def rank_load(traffic: pd.DataFrame, arms: Sequence[str]) -> Figure:
+    """Each rank's load in the last layer, during the first seed's run."""
+    own = traffic[(traffic["seed"] == traffic["seed"].iloc[0]) & (traffic["layer"] == traffic["layer"].max())]
+    figure, panels = _panels(len(arms), sharey=True)
+    for axes, arm in zip(panels, arms, strict=True):
+        received = own[own["arm"] == arm].pivot(index="step", columns="rank", values="received")
+        axes.set_prop_cycle(color=COLOURS)
+        axes.plot(received.index, metrics.load(received), label=[f"rank {rank}" for rank in received])
+        axes.set(title=arm, xlabel="step")
+    panels[0].set(ylabel="routes received / even load", ylim=(0, None))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    return figure
+
+
+def by_budget(table: pd.DataFrame, fractions: Mapping[str, float], baseline: str) -> Figure:
+    """Traffic, rerouting, and the losses less the baseline's of the same seed, against each arm's outgoing fraction."""
+    arms, places = list(fractions), np.arange(len(fractions))
+    figure, panels = _panels(3, height=3.6)
+    for axes, column in zip(panels, ("leaving", "rerouted_share"), strict=False):
+        axes.errorbar(places, *_intervals(table, column, arms), color=COLOURS[0], marker="o", label="measured")
+        axes.set_title(LABELS[column], fontsize="medium")
+    budgets = [np.nan if arm == baseline else fraction for arm, fraction in fractions.items()]
+    panels[0].plot(places, budgets, "_", markersize=24, color=COLOURS[3], label="budget")
+    losses = paired(table[["causal_loss", "loss"]], baseline)
+    for index, (column, name) in enumerate({"causal_loss": "causal", "loss": "ordinary"}.items()):
+        means, margins = _intervals(losses, column, arms)
+        panels[2].errorbar(
+            places + 0.08 * index, means, margins, color=COLOURS[index], marker=MARKERS[index], label=name
+        )
+    panels[2].set_title(f"held-out loss less that of '{baseline}'", fontsize="medium")
+    for axes in panels:
+        axes.set_xticks(places, [arm if arm == baseline else f"{fractions[arm]:g}" for arm in arms])
+        axes.set_xlabel("outgoing fraction")
+    for axes in panels[::2]:
+        axes.legend(frameon=False)
     return figure
 
 

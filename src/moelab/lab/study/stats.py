@@ -26,10 +26,10 @@ def interval(samples: ArrayLike) -> Interval:
     return Interval(float(values.mean()), float(stats.t.ppf(0.975, len(values) - 1) * error))
 
 
-def verdict(difference: Interval) -> str:
-    """On the claim that `difference` is negative."""
+def verdict(difference: Interval, negative: str = "reproduced", positive: str = "did not reproduce") -> str:
+    """On the sign of `difference`; by default, on the claim that it is negative."""
     if difference.margin == math.inf:
         return "needs two seeds or more"
     if abs(difference.mean) <= difference.margin:
         return "no detectable difference"
-    return "reproduced" if difference.mean < 0 else "did not reproduce"
+    return negative if difference.mean < 0 else positive
