@@ -1,0 +1,1 @@
+"""Other libraries' names and signatures, on moelab's gates and kernels."""
