@@ -1,15 +1,11 @@
 """The loss-free bias and its counts. A sign update hides doubled counts, so the counts themselves are asserted."""
 
 import copy
-import os
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from processes import launch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -119,8 +115,9 @@ def test_a_copy_counts_for_itself(gate):
     assert (gate.pending_demand.sum(), twin.pending_demand.sum()) == (0, 3)
 
 
-def accumulate(rank, ranks, micro_batches):
+def accumulate(micro_batches):
     """One step on this rank's share of six sequences, without `no_sync`."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     torch.manual_seed(0)
     layer = moelab.MoE(8, 8, 8, "deepseek_v3", 2, balance_weight=1)
     model = nn.parallel.DistributedDataParallel(layer) if ranks > 1 else layer
@@ -132,27 +129,10 @@ def accumulate(rank, ranks, micro_batches):
     return {"counts": counts, "bias": layer.gate.balance_bias, "grads": [p.grad for p in layer.parameters()]}
 
 
-def test_two_ranks_with_micro_batches_equal_one_rank_with_the_whole_batch(tmp_path):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = os.environ | {"PYTHONPATH": str(Path(moelab.__file__).parents[1]), "GLOO_SOCKET_IFNAME": loopback}
-    workers = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=env) for rank in range(2)]
-    try:
-        assert [worker.wait(120) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-    whole, parts = accumulate(0, 1, 1), [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+def test_two_ranks_with_micro_batches_equal_one_rank_with_the_whole_batch():
+    whole, parts = accumulate(1), launch(accumulate, 2, 3)
     assert torch.equal(parts[0]["counts"] + parts[1]["counts"], whole["counts"])
     assert whole["bias"].any()
     for part in parts:
         assert torch.equal(part["bias"], whole["bias"])
         torch.testing.assert_close(part["grads"], whole["grads"], rtol=1e-4, atol=1e-7)
-
-
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    torch.set_num_threads(1)
-    rendezvous = (folder / "rendezvous").as_uri()
-    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2, timeout=timedelta(seconds=90))
-    torch.save(accumulate(rank, 2, 3), folder / f"{rank}.pt")
-    dist.destroy_process_group()
