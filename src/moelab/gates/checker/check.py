@@ -2,12 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
-from moelab.checks import check_count, check_number
+from moelab.checks import check_choice, check_count, check_number
 from moelab.gates.checker import causality, outputs, padding, stateful
 from moelab.gates.checker.findings import NotApplicable, Violation, describe
 from moelab.gates.checker.randomness import seeded
@@ -38,6 +38,7 @@ def check_gate(
     top_k: int | None = None,
     vocab_size: int = 16,
     seed: int = 0,
+    only: str | Sequence[str] = PROPERTIES,
 ) -> Report:
     """Probe copies of `gate`, on its device, for each property of a sound gate. docs/checker.md describes them.
 
@@ -48,6 +49,7 @@ def check_gate(
         top_k: that k; by default the `top_k` of the gate or of a stage, or else the number of slots.
         vocab_size: token ids are drawn below it, for a gate that takes them.
         seed: for the inputs.
+        only: the properties to probe.
     """
     if not isinstance(gate, nn.Module):
         raise TypeError(f"gate must be a module, such as moelab.gates.create returns, got {gate!r}")
@@ -60,17 +62,20 @@ def check_gate(
         check_count("top_k", top_k)
     check_count("vocab_size", vocab_size)
     check_count("seed", seed, minimum=0)
+    names = [only] if isinstance(only, str) else list(only)
+    check_count("the number of properties in only", len(names))
+    for name in names:
+        check_choice("a property in only", name, PROPERTIES)
     lacks = declared_lacks(gate)
     # The probes' inputs are odd on purpose, so a gate's warnings about them would mislead.
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
         subject = Subject(gate, dim, vocab_size=vocab_size, capacity_factor=capacity_factor, top_k=top_k)
         with torch.autocast(subject.device.type, enabled=False):
-            return Report(tuple(_judged(_probed(name, subject, seed), lacks.get(name)) for name in PROPERTIES))
+            return Report(tuple(_judged(_probed(name, subject, seed), lacks.get(name)) for name in names))
 
 
 def _width(gate: nn.Module, dim: int | None) -> int:
-    own = getattr(gate, "dim", None)
-    width = own if dim is None else dim
+    width = getattr(gate, "dim", None) if dim is None else dim
     if width is None:
         raise ValueError(f"{type(gate).__name__} has no attribute dim, so give its input width: check_gate(gate, dim=)")
     check_count("dim", width)

@@ -128,7 +128,8 @@ def gradient(subject: Subject) -> str:
     gate, batch = subject.gate(), subject.batch(length=512)
     x = batch.x.requires_grad_()
     routing = subject.route(gate, batch)
-    leaves = {name: p for name, p in gate.named_parameters() if p.requires_grad} or {"the input": x}
+    leaves: dict[str, Tensor] = {name: p for name, p in gate.named_parameters() if p.requires_grad}
+    leaves = leaves or {"the input": x}
     logits, weights = routing.logits, routing.weights.detach().double()
     direct = _gradient_norms((logits * torch.randn_like(logits)).sum(), leaves)
     router = {name: norm / logits.numel() ** 0.5 for name, norm in direct.items() if norm > 0}

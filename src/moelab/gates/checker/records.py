@@ -1,8 +1,9 @@
 """Records of what a gate did and what it holds: named tensors on the CPU, which can be compared."""
 
-import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping
+from logging import Logger
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -42,8 +43,8 @@ def _members(value: Any) -> Mapping[Any, Any]:
         return dict(enumerate(value))
     if hasattr(value, "__array_interface__"):
         return {"array": torch.tensor(value)} if value.dtype.kind in "biuf" else {}
-    is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-    return {} if is_code else getattr(value, "__dict__", {})
+    # Copies of the gate share these, so they are not its own.
+    return {} if isinstance(value, type | FunctionType | ModuleType | Logger) else getattr(value, "__dict__", {})
 
 
 def state_of(gate: nn.Module, *, parameters: bool = True) -> Record:
@@ -71,9 +72,12 @@ def totals_of(routing: Routing) -> Record:
 
 
 def gradients_of(gate: nn.Module) -> Record:
-    """As one vector, so that a parameter whose gradient cancels is not judged by its own rounding noise."""
+    """One vector a dtype, so that a parameter whose gradient cancels is not judged by its own rounding noise."""
     parts = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in gate.parameters()]
-    return {"the parameters' gradient": torch.cat(parts).cpu()} if parts else {}
+    return {
+        f"the gradient of the {dtype} parameters": torch.cat([part for part in parts if part.dtype == dtype]).cpu()
+        for dtype in dict.fromkeys(part.dtype for part in parts)
+    }
 
 
 def _copied(value: Tensor | float) -> Tensor:

@@ -55,20 +55,19 @@ def recomputation(subject: Subject) -> str:
 
 
 def accumulation(subject: Subject) -> str:
-    # Parts of unequal size expose a mean of means.
-    start, first, second = subject.trained(), subject.batch(skew=0.5), subject.batch(2, skew=0.7)
-    joined = Batch(torch.cat([first.x, second.x]), torch.cat([first.token_ids, second.token_ids]))
+    start = subject.trained()
+    first, second = subject.batch(4, skew=0.5), subject.batch(2, skew=0.7)  # unequal, to expose a mean of means
 
     def step(*batches: Batch) -> tuple[list[Record], Record]:
+        """Each batch's routes, and the state. A batch draws the same noise wherever it comes."""
         gate = copy_of(start)
         records = [subject.backward(gate, batch, seed=len(batch.x)) for batch in batches]
         return [{name: record[name] for name in ("ids", "weights")} for record in records], subject.finish_step(gate)
 
-    ([routes], whole), (parts, split) = step(joined), step(first, second)
-    idle = subject.finish_step(copy_of(start))
+    ([routes], whole), (parts, split), (_, idle) = step(first + second), step(first, second), step()
     if not difference(idle, whole, 0) and not difference(idle, split, 0):
         raise NotApplicable("training changes no state")
-    (_, after_first), ([second_alone], after_second) = step(first), step(second)
+    [second_alone], after_second = step(second)
     with during("the first micro-batch changes the routing of the second"):
         require_same(second_alone, parts[1], REPEATED)
     with during("in two micro-batches"):
@@ -76,13 +75,14 @@ def accumulation(subject: Subject) -> str:
         if not difference(routes, together, REORDERED) or not difference(whole, split, REPEATED):
             require_same(whole, split, REPEATED)
             return "micro-batches leave the counts and state of the whole batch"
+        (_, after_first), (_, one_call), (_, two_calls) = step(first), step(first + first), step(first, first)
         for name, initial in state_of(start).items():
-            one, other, both = (record[name] for record in (after_first, after_second, whole))
-            # What moves alike for any batch counts calls, and must move once. The rest counts tokens.
-            per_call = torch.equal(one, other) and torch.equal(one, both)
-            added = both if per_call else (one.double() + other.double() - initial.double()).to(both.dtype)
-            require_same({name: added}, {name: split[name]}, REPEATED)
-    return "routing depends on the batch or on noise; the counts of micro-batches add up, and nothing else moves"
+            # A count of tokens moves about as far in one call as in two, and an update per call twice as far.
+            once, twice = ((state[name].double() - initial.double()).abs().sum() for state in (one_call, two_calls))
+            require(not twice > 1.5 * once, f"{name} moves with every call, not once a step")
+            added = after_first[name].double() + after_second[name].double() - initial.double()
+            require_same({name: added.to(split[name].dtype)}, {name: split[name]}, REPEATED)
+    return "routing depends on the batch or on noise; the counts of micro-batches add up, and nothing moves per call"
 
 
 def saving(subject: Subject) -> str:

@@ -28,6 +28,10 @@ class Batch:
         """bool [T], on the CPU."""
         return (torch.ones_like(self.token_ids, dtype=torch.bool) if self.mask is None else self.mask).flatten().cpu()
 
+    def __add__(self, other: "Batch") -> "Batch":
+        """The sequences of two batches without padding."""
+        return Batch(torch.cat([self.x, other.x]), torch.cat([self.token_ids, other.token_ids]))
+
     def clone(self) -> Self:
         mask = None if self.mask is None else self.mask.clone()
         return replace(self, x=self.x.clone(), token_ids=self.token_ids.clone(), mask=mask)
@@ -147,4 +151,4 @@ def _perturb(gate: nn.Module) -> None:
         if parameter.requires_grad and parameter.numel():
             if_zero = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.1
             spread = 0.1 * float(parameter.double().square().mean().sqrt()) or if_zero
-            parameter += spread * torch.randn(parameter.shape, device="cpu").to(parameter)
+            parameter.add_(spread * torch.randn(parameter.shape, device="cpu").to(parameter))
