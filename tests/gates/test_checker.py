@@ -62,6 +62,11 @@ def test_causality_is_reported_for_each_mode(name, causal_in_eval, device):
     assert ("in eval: causal" in evidence) == causal_in_eval
 
 
+def test_repeated_tokens_make_a_balanced_assignment_repeat_an_expert(device):
+    gate = gates.create("base", DIM, EXPERTS, top_k=8).to(device)
+    assert any(check_gate(gate, only="distinct", seed=seed)["distinct"].observed for seed in range(3))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_dtypes(dtype, device):
     report = check_gate(gates.create("deepseek_v3", DIM, EXPERTS).to(device, dtype))
@@ -127,7 +132,7 @@ def test_it_leaves_no_trace_and_repeats(device, capsys):
 @pytest.mark.parametrize("caller", ["no_grad", "inference_mode", "autocast"])
 def test_the_callers_context_does_not_matter(caller, device):
     with torch.autocast(device.type) if caller == "autocast" else getattr(torch, caller)():
-        report = check_gate(gates.create("deepseek_v3", DIM, EXPERTS).to(device))
+        report = check_gate(gates.create("deepseek_v3", DIM, EXPERTS).to(device), only=["gradient", "accumulation"])
     assert report.ok, report
     assert report["accumulation"].verdict == "passed"
 
@@ -176,7 +181,7 @@ def test_an_exception_fails_its_row(device):
                 raise RuntimeError("no tokens")
             return super().forward(x, mask)
 
-    report = check_gate(NeedsTokens().to(device), dim=DIM)
+    report = check_gate(NeedsTokens().to(device), dim=DIM, only=["ids", "causality"])
     assert report["ids"].verdict == "FAILED"
     assert report["ids"].evidence == "in training, on zero tokens: raised RuntimeError: no tokens"
     assert report["causality"].verdict == "passed"

@@ -34,10 +34,12 @@ def _on_hard_inputs(subject: Subject, check: Callable[[nn.Module, Batch, Routing
     usual = subject.batch()
     broken = usual.x.clone()
     broken[0, 1], broken[1, 2], broken[2, 3], broken[3, 4, 0] = torch.nan, torch.inf, -torch.inf, torch.inf
+    few = torch.randint(3, (1, 64), device="cpu").to(subject.device)
     inputs = {
         "ordinary input": usual,
         "skewed input": subject.batch(skew=0.9),
         "ties": replace(usual, x=torch.zeros_like(usual.x)),
+        "repeated tokens": Batch(usual.x[0][few], usual.token_ids[0][few]),
         "NaN and inf rows": replace(usual, x=broken),
         "huge values": replace(usual, x=usual.x.clamp(-6, 6) * 1e4),  # still finite in fp16
         "one token": subject.batch(1, 1),
