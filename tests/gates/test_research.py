@@ -115,6 +115,12 @@ def test_a_balanced_table_gives_frequent_ids_the_lightest_expert(device):
     assert not list(gate.parameters())
 
 
+def test_a_table_that_repeats_an_expert_says_so():
+    for row, verdict in (([0, 1], "passed"), ([1, 1], "lacks")):
+        gate = gates.create("hash", 4, 4, table=[row] * 16)
+        assert moelab.check_gate(gate, only="distinct")["distinct"].verdict == verdict
+
+
 def test_cosine_logits_are_scaled_cosines(device):
     gate, x = gates.create("cosine", 6, 5).to(device), torch.randn(7, 6, device=device)
     assert gate.score.weight.shape == (5, 256)

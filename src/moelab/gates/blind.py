@@ -57,6 +57,8 @@ class Lookup(nn.Module):
             )
         for extreme in (table.min(), table.max()):
             check_count("an expert in the table", int(extreme), minimum=0, maximum=num_experts - 1)
+        repeats = (table.sort().values.diff() == 0).any()
+        self.lacks = {"distinct": "a row of its table repeats an expert"} if repeats else {}
         self.register_buffer("table", table.to(torch.get_default_device(), torch.int64, copy=True))
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:

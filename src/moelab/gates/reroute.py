@@ -41,7 +41,7 @@ class Swipe(nn.Module):
         self.ranks, self.experts_each = ranks, ranks.experts_each(num_experts)
         self.lacks = {
             "distinct": "a displaced route may land on an expert that its token already has",
-            "causality": "in training, later first choices displace earlier second choices",
+            "causality": "training shares out the room among all the tokens",
         }
 
     def forward(self, scores: Scores, ids: Tensor) -> Tensor:
