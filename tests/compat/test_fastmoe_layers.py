@@ -137,6 +137,15 @@ def test_a_changed_expert_is_not_passed_over_by_the_kernels(mlp, x, fused_calls)
     hooked.experts[2].h4toh.register_forward_hook(lambda module, args, output: -output)
     assert_matches_dense(hooked, x, lambda layer, e, x: mlp_expert(layer, e, x) * (-1 if e == 2 else 1))
     assert_matches_dense(doubled, x, lambda layer, e, x: 2 * mlp_expert(layer, e, x))
+    patched, single, watched, seen = mlp(), mlp(), mlp(), []
+    for expert in patched.experts:
+        expert.forward = lambda rows, count: 0 * rows
+    single.expert_fn_single = lambda rows, count, j: 0 * rows
+    assert not patched(x).any()
+    assert not single(x).any()
+    watched.experts[0].register_full_backward_hook(lambda *grads: seen.append(grads))
+    watched(x.requires_grad_()).sum().backward()
+    assert len(seen) == 1
     assert fused_calls == []
 
 
@@ -200,6 +209,15 @@ def test_a_gate_of_ones_own(gate, activation, mlp, x):
 def test_the_layers_options_reach_the_gate(gate):
     built = fmoe.FMoE(E, D, gate=gate, top_k=3, gate_bias=False).gate
     assert (built.top_k, built.gate.bias, getattr(built, "node_rank", 0)) == (3, None, 0)
+
+
+@pytest.mark.parametrize("parent", [fmoe.FasterGate, fmoe.GShardGate])
+def test_options_pass_through_a_subclass_and_a_partial(parent):
+    class Child(parent):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    assert all(fmoe.FMoE(E, D, gate=gate, gate_bias=False).gate.gate.bias is None for gate in (Child, partial(Child)))
 
 
 def test_a_partial_keeps_its_options():

@@ -39,6 +39,7 @@ def test_every_preset_passes_and_shows_the_lacks_it_declares(name, device):
 
 
 @pytest.mark.parametrize(("name", "drop_order", "scope"), list(zip(gates.names(), cycle(DROP_ORDERS), cycle(SCOPES))))
+@pytest.mark.filterwarnings("ignore:.*changes only the reported loss")
 def test_every_preset_passes_with_options(name, drop_order, scope, device):
     options = {"capacity_factor": 0.75, "drop_order": drop_order, "balance_scope": scope}
     options = accepted(name, options | {"jitter": 0.1, "bias_rate": 0.01})

@@ -55,6 +55,15 @@ def test_renormalising_before_or_after_drops(device, score, renormalize, survivo
     assert torch.autograd.grad(routing.weights.square().sum(), logits)[0].isfinite().all()
 
 
+@pytest.mark.parametrize("renormalize", ["before", "after"])
+def test_renormalising_survives_tiny_probabilities_and_banned_experts(device, renormalize):
+    logits = torch.tensor([[200, 0, 0, 0], [0, -math.inf, -math.inf, 0], [0, 1, -math.inf, 0]], device=device)
+    gate = gates.create("hash", 4, 4, 2, 9, table=[[1, 2]], renormalize=renormalize).to(device)
+    weights = gate.route(logits.requires_grad_(), token_ids=torch.zeros(3, device=device).long()).weights
+    assert weights.tolist() == [[0.5, 0.5], [0, 0], [1, 0]]
+    assert torch.autograd.grad(weights[:, 0].sum(), logits)[0].tolist() == [[0, 0.25, -0.25, 0], [0] * 4, [0] * 4]
+
+
 def test_the_sequence_scope_is_the_mean_of_each_sequences_own_loss(device):
     logits, mask = torch.randn(3, 7, 6, device=device), torch.rand(3, 7, device=device) < 0.7
     mask[1] = False
@@ -109,6 +118,7 @@ def test_the_global_scopes_gradient_survives_recomputation(device, way):
         ("topk", {"drop_order": "random"}, "does nothing in a dropless gate"),
         ("topk", {"renormalize": "after"}, "a gate that drops nothing"),
         ("hash", {"top_k": 1, "renormalize": True}, "never reaches the router"),
+        ("naive", {"balance_scope": "global"}, "balance_weight is 0"),
         ("swipe", {"num_ranks": 1}, "with one rank it is plain top-k"),
         ("faster", {"num_ranks": 4, "ranks_per_node": 8}, "4 ranks fit one node"),
     ],

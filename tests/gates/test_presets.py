@@ -224,6 +224,7 @@ def test_deepseek_v3_keeps_four_of_eight_groups_unless_told(device):
         return max(len(set(row)) for row in (experts // 8).tolist())
 
     assert most_groups() == 4
+    assert most_groups(top_groups=2) == 2
     assert most_groups(num_groups=1) > 4
 
 
@@ -285,6 +286,7 @@ def test_jitter_multiplies_a_copy_of_the_input_in_training_only(device):
         ("expert_choice", {"drop_order": "random"}, ValueError, "drop nothing"),
         ("token_rounding", {"capacity_factor": 1}, ValueError, "would undo its rounding"),
         ("token_rounding", {"rounding": "even"}, ValueError, "rounding must be one of"),
+        ("remoe", {"top_k": 4, "max_k": 1}, ValueError, "max_k.*must be at least 4, got 1"),
         ("remoe", {"renormalize": True}, ValueError, "must fade to 0"),
         ("remoe", {"sparsity_growth": 0.5}, ValueError, "sparsity_growth must be at least 1"),
         ("quantile", {"top_k": 6}, ValueError, "needs an expert to spare"),

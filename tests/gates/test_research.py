@@ -82,6 +82,15 @@ def test_base_is_balanced_and_near_the_exact_optimum(device, tokens, experts, sk
         assert optimum - z.gather(1, ids).sum() <= gap * (optimum - z.mean(1).sum())
 
 
+@pytest.mark.parametrize("ban", [-math.inf, -1e9])
+def test_base_keeps_its_accuracy_around_banned_experts(device, ban):
+    logits, _, _ = batch(0, 256, 8)
+    logits[torch.arange(32), torch.arange(32) % 8] = ban
+    ids = gates.create("base", 4, 8).to(device).route(logits.to(device)).experts.cpu()
+    rows, seats = linear_sum_assignment(logits.clamp(min=-1e4).repeat_interleave(32, 1), maximize=True)
+    assert logits.gather(1, ids).sum().item() == pytest.approx(logits[rows, seats // 32].sum().item(), rel=1e-3)
+
+
 @pytest.mark.parametrize("logits", [torch.zeros(32, 8), batch(0, 32, 8, skew=5)[0]], ids=["ties", "skewed"])
 def test_base_balances_each_further_slot(device, logits):
     routing = gates.create("base", 4, 8, 2).to(device).route(logits.to(device))
@@ -115,6 +124,14 @@ def test_a_balanced_table_gives_frequent_ids_the_lightest_expert(device):
     assert not list(gate.parameters())
 
 
+@pytest.mark.usefixtures("poisoned")
+def test_a_table_survives_the_meta_device(device):
+    with torch.device("meta"):
+        gate = gates.create("hash", 4, 4, 1, table=[[3], [1]])
+    gate.to_empty(device=device).select.reset_parameters()
+    assert gate.select.table.tolist() == [[3], [1]]
+
+
 def test_a_table_that_repeats_an_expert_says_so():
     for row, verdict in (([0, 1], "passed"), ([1, 1], "lacks")):
         gate = gates.create("hash", 4, 4, table=[row] * 16)
@@ -137,6 +154,14 @@ def test_remoe_serves_the_positive_logits_under_a_balanced_l1_penalty(device):
     penalty = 6 * ((logits[mask] > 0).sum(0) / (2 * len(real)) * logits[mask].relu().mean(0)).sum().item()
     assert routing.losses["sparsity"].item() == pytest.approx(penalty)
     assert routing.aux_loss.item() == pytest.approx(1e-8 * penalty, rel=1e-5, abs=0)
+
+
+def test_remoes_aux_loss_can_be_logged_after_the_update(device):
+    gate = gates.create("remoe", 4, 4, 1, sparsity_weight=1.0).to(device)
+    routing = gate.route(torch.ones(3, 4, device=device))
+    routing.aux_loss.backward()
+    moelab.update_gates(gate)
+    assert routing.aux_loss.item() == 16
 
 
 def test_remoes_routes_over_the_cap_are_drops(device):
@@ -184,7 +209,7 @@ def test_quantile_balancing_evens_a_skewed_router_and_outlives_a_nan_batch(devic
     assert (gate.route(unseen).demand - 1000).abs().max() < 5 * math.sqrt(1000)  # sampling noise
 
 
-@given(seed=st.integers(0, 999), tokens=st.integers(16, 40), rounding=st.sampled_from(["nearest", "up", "down"]))
+@given(seed=st.integers(0, 999), tokens=st.integers(24, 40), rounding=st.sampled_from(["nearest", "up", "down"]))
 def test_token_rounding_fills_whole_tiles(device, seed, tokens, rounding):
     logits, mask, real = batch(seed, tokens, 5)
     p, top = logits.softmax(1).tolist(), logits.topk(2).indices.tolist()
@@ -198,10 +223,11 @@ def test_token_rounding_fills_whole_tiles(device, seed, tokens, rounding):
 
 
 def test_token_rounding_with_too_few_tokens(device):
-    gate, logits = gates.create("token_rounding", 4, 16).to(device), torch.randn(128, 16, device=device)
-    assert routes(gate.route(logits[1:])) == routes(gates.create("topk", 4, 16).to(device).route(logits[1:]))
-    with pytest.warns(UserWarning, match="16 routes on average, which a tile of 128 rounds to none"):
-        assert not routes(gate.route(logits))
+    gate, plain = (gates.create(name, 4, 16).to(device) for name in ("token_rounding", "topk"))
+    logits, mask = torch.randn(1024, 16, device=device), torch.arange(1024, device=device) < 200
+    assert routes(gate.route(logits, mask)) == pytest.approx(routes(plain.route(logits, mask)), rel=1e-5)
+    with pytest.warns(UserWarning, match="200 tokens over 16 experts cannot fill tiles of 128"):
+        assert routes(gate.route(logits[mask])) == pytest.approx(routes(plain.route(logits[mask])), rel=1e-5)
 
 
 def test_random_draws_evenly_and_takes_turns_in_eval(device):
@@ -247,6 +273,11 @@ def test_longcats_bias_steers_to_the_budget_of_real_experts(device):
             torch.testing.assert_close(gate.balance_bias[:4], 0.2 * (0.5 / (2 * 4) - routing.demand / (2 * 500)))
     assert not gate.balance_bias[4:].any()
     assert (routing.demand - 62.5).abs().max() < 4
+
+
+def test_longcats_capacity_is_of_its_real_routes():
+    assert gates.create("longcat", 4, 8, 4, 1, real_k=4).expert_capacity(1200) == 600
+    assert gates.create("longcat", 4, 8, 3, 1.25).expert_capacity(1200) == 375
 
 
 def test_no_capacity_drops_an_identity_expert(device):

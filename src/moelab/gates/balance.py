@@ -225,6 +225,7 @@ def pooled_balance_loss(routings: Sequence[Routing]) -> Tensor:
     """
     if not routings:
         raise ValueError("pooled_balance_loss needs the routing of at least one layer")
-    logits, ids = torch.cat([routing.logits for routing in routings]), torch.cat([_chosen(r) for r in routings])
-    scores = Scores(logits, logits.softmax(-1), mask=ids[:, 0] >= 0)
-    return ids.shape[1] * _balance(tally(ids.flatten(), logits.shape[1]), scores.mean(scores.values))
+    logits = torch.cat([routing.logits for routing in routings])
+    scores = Scores(logits, logits.softmax(-1), mask=torch.cat([_chosen(routing)[:, 0] >= 0 for routing in routings]))
+    demand = torch.stack([routing.demand for routing in routings]).sum(0)
+    return len(demand) * (demand * scores.mean(scores.values)).sum() / scores.num_real.clamp(min=1)

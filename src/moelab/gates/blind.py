@@ -59,7 +59,12 @@ class Lookup(nn.Module):
             check_count("an expert in the table", int(extreme), minimum=0, maximum=num_experts - 1)
         repeats = (table.sort().values.diff() == 0).any()
         self.lacks = {"distinct": "a row of its table repeats an expert"} if repeats else {}
-        self.register_buffer("table", table.to(torch.get_default_device(), torch.int64, copy=True))
+        self._given = table.clone()
+        self.register_buffer("table", torch.empty(table.shape, dtype=torch.int64))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.table.copy_(self._given)
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
         token_ids = _token_ids(scores)

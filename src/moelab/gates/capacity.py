@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -125,8 +126,8 @@ class KeepFirst(nn.Module):
 class RoundToTiles(nn.Module):
     """In training, round each expert's count to a multiple of `tile` (Guo et al. 2025, SonicMoE). The ids are [T, E].
 
-    An expert ranks its own tokens by score and then the others, and keeps that many. With fewer real
-    tokens than a tile nothing is rounded, since no expert could keep any.
+    An expert ranks its own tokens by score and then the others, and keeps that many. Nothing is rounded
+    if the real tokens are too few for the average expert to keep any.
     """
 
     def __init__(self, tile: int = 128, rounding: str = "nearest", *, top_k: int) -> None:
@@ -144,23 +145,22 @@ class RoundToTiles(nn.Module):
         if not self.training:
             return ids
         values, num_real = scores.values.detach(), scores.num_real
-        if not torch.compiler.is_compiling():
-            self._warn_if_starved(*values.shape)
+        if not torch.compiler.is_compiling() and len(values) and self._starved(*values.shape):
+            warnings.warn(
+                f"{len(values)} tokens over {values.shape[1]} experts cannot fill tiles of {self.tile}, "
+                "so token rounding is plain top-k; use a smaller tile or a larger batch",
+                stacklevel=1,
+            )
         own = tally(ids, values.shape[1]) > 0
         counts = own.sum(0)
         rounded = torch.minimum(counts + self.offset, num_real) // self.tile * self.tile
-        rounded = torch.where(num_real < self.tile, counts, rounded)
+        rounded = torch.where(self._starved(num_real, len(counts)), counts, rounded)
         # Scores are in [0, 1], and in float64 adding 2 merges none that differ by over 5e-16.
         preference = scores.real(values.double().nan_to_num(1) + 2 * own, -torch.inf)
         return best_of(values, standings(preference) < rounded)
 
-    def _warn_if_starved(self, num_tokens: int, num_experts: int) -> None:
-        if num_tokens >= self.tile and self.top_k * num_tokens < num_experts * (self.tile - self.offset - 1):
-            warnings.warn(
-                f"{num_tokens} tokens give an expert {self.top_k * num_tokens / num_experts:.0f} routes on average, "
-                f"which a tile of {self.tile} rounds to none; use a smaller tile or a larger batch",
-                stacklevel=1,
-            )
+    def _starved(self, num_tokens: int | Tensor, num_experts: int) -> Any:
+        return (num_tokens < self.tile) | (self.top_k * num_tokens < num_experts * (self.tile - self.offset))
 
     def extra_repr(self) -> str:
         return f"tile={self.tile}"

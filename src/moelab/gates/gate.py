@@ -139,7 +139,7 @@ class Gate(nn.Module):
         routing = replace(
             routing,
             losses={name: loss(scores, routing) for name, loss in losses.items()},
-            coefficients={name: loss.weight for name, loss in losses.items()},
+            coefficients={name: _frozen(loss.weight) for name, loss in losses.items()},
         )
         if self.update is not None:
             scores.count(self.counter, demand)
@@ -187,6 +187,10 @@ class Gate(nn.Module):
 
 def _full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+
+
+def _frozen(weight: float | Tensor) -> float | Tensor:
+    return weight.clone() if isinstance(weight, Tensor) else weight  # an update changes a tensor in place
 
 
 def _of_batch(scores: Scores, batch: Tensor, mask: Tensor | None, token_ids: Tensor | None) -> Scores:

@@ -1,6 +1,6 @@
 """Capacity stages that send a route elsewhere instead of dropping it, to spare a rank or a link."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -95,12 +95,13 @@ class NodeBudget(nn.Module):
         fraction: float,
         *,
         rank_by: str = "probability",
-        shadowed: Sequence[int] = (),
+        shadowed: Iterable[int] = (),
     ) -> None:
         super().__init__()
         check_count("ranks_per_node", ranks_per_node)
         check_number("outgoing_fraction", fraction)
         check_choice("rank_by", rank_by, ("probability", "logit"))
+        shadowed = shadowed.tolist() if isinstance(shadowed, Tensor) else list(shadowed)
         for expert in shadowed:
             check_count("a shadowed expert", expert, minimum=0, maximum=num_experts - 1)
         self.ranks, self.ranks_per_node, self.experts_each = ranks, ranks_per_node, ranks.experts_each(num_experts)

@@ -9,7 +9,7 @@ from moelab.gates.ids import best, pick, places, tally
 from moelab.gates.score import Scores
 from moelab.gates.select import TopK
 
-_REACH = 1e4  # stands in for an infinite logit
+_REACH = 1e4  # a logit this large counts as infinite, such as one that bans an expert
 _BIDS = 8  # rounds of the auction that settles what the prices leave open
 
 
@@ -25,7 +25,7 @@ class _Transport(TopK):
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
         if not self.training or len(scores.logits) == 0:
             return super().forward(scores, bias)
-        return self.balance(scores.logits.detach().nan_to_num(0, _REACH, -_REACH), scores)
+        return self.balance(scores.logits.detach().nan_to_num().clamp(-_REACH, _REACH), scores)
 
     def balance(self, logits: Tensor, scores: Scores) -> Tensor:
         raise NotImplementedError
@@ -63,9 +63,10 @@ class BalancedAssignment(_Transport):
         # One more row, indifferent between experts, stands for the places that stay empty. With all
         # places filled, a constant for each row or each expert changes nothing, and can be taken out.
         shares = torch.cat([real, (num_experts * limit - scores.num_real)[None]]) / limit
-        gains = F.pad(logits - logits.mean(1, keepdim=True), (0, 0, 0, 1))
-        gains = gains - scores.mean(gains[:-1])
-        gains = gains / scores.mean(gains[:-1].abs()).mean().clamp(min=1e-6)
+        finite = logits.abs() < _REACH
+        gains = logits - (logits * finite).sum(1, keepdim=True) / finite.sum(1, keepdim=True).clamp(min=1)
+        gains = F.pad(gains, (0, 0, 0, 1)) - scores.mean(gains * finite)
+        gains = gains / scores.mean(gains[:-1].abs() * finite).mean().clamp(min=1e-6)
         for _ in range(self.top_k):
             columns.append(_auction(gains[:-1] - _prices(gains, shares, self.rounds), real > 0, limit))
             gains = gains - _REACH * F.pad(tally(columns[-1][:, None], num_experts), (0, 0, 0, 1))

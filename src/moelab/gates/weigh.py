@@ -26,17 +26,31 @@ class ScoreWeights(nn.Module):
         return weights if self.scale == 1 else weights * self.scale
 
     def unscaled(self, scores: Scores, summed: Tensor, served: Tensor) -> Tensor:
-        if self.renormalize == "after" and scores.exponents is not None:
-            # All of a rerouted token's probabilities may be too small to divide by.
-            lowest = torch.finfo(scores.exponents.dtype).min
-            return pick(scores.exponents, served).masked_fill(served < 0, lowest).softmax(1)
-        weights = pick(scores.values, served)
         if not self.renormalize:
-            return weights
+            return pick(scores.values, served)
+        if scores.exponents is not None:
+            return _softmax_over(scores.exponents, summed, served)
+        weights = pick(scores.values, served)
         return weights / ((weights if summed is served else pick(scores.values, summed)).sum(1, keepdim=True) + 1e-20)
 
     def extra_repr(self) -> str:
         return f"renormalize={self.renormalize!r}, scale={self.scale}"
+
+
+def _softmax_over(exponents: Tensor, summed: Tensor, served: Tensor) -> Tensor:
+    """exp at `served` over its sum at `summed`. A hashed or rerouted token's probabilities may all have underflowed."""
+
+    def at(ids: Tensor) -> tuple[Tensor, Tensor]:
+        picked = exponents.gather(1, ids.clamp(min=0))
+        shut = (ids < 0) | (picked == -torch.inf)
+        return picked.masked_fill(shut, torch.finfo(picked.dtype).min), shut
+
+    own, shut = at(served)
+    if summed is served:
+        return own.softmax(1).masked_fill(shut, 0)
+    others, _ = at(summed)
+    top = others.detach().amax(1, keepdim=True)
+    return ((own - top).clamp(max=80).exp() / (others - top).exp().sum(1, keepdim=True)).masked_fill(shut, 0)
 
 
 class RawIfAdded(ScoreWeights):

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -169,13 +170,25 @@ def _factory(name: str, factory: Factory) -> Factory:
 
 def _build_gate(factory: Factory, sizes: tuple[int, int, int], top_k: int, gate_bias: bool) -> nn.Module:
     """Options go by name where the gate has one for them, since `FasterGate`'s fourth argument is its node."""
-    names = set(inspect.signature(factory).parameters)
-    if isinstance(factory, type) and issubclass(factory, NaiveGate) and inspect.getfullargspec(factory).varkw:
-        names.add("gate_bias")
+    names = _parameters(factory)
     offered = {"top_k": top_k, "topk": top_k, "gate_bias": gate_bias}
     bound = getattr(factory, "keywords", {})  # by functools.partial
     options = {name: value for name, value in offered.items() if name in names and name not in bound}
     return factory(*sizes, **options) if names & {"top_k", "topk"} else factory(*sizes, top_k, **options)
+
+
+def _parameters(factory: Factory) -> set[str]:
+    """The names that `factory` takes. A gate class is taken to hand its `**kwargs` to its parent."""
+    while isinstance(factory, partial):
+        factory = factory.func
+    if not isinstance(factory, type):
+        return set(inspect.signature(factory).parameters)
+    names: set[str] = set()
+    for constructor in (vars(parent)["__init__"] for parent in factory.__mro__ if "__init__" in vars(parent)):
+        names |= set(inspect.signature(constructor).parameters)
+        if not inspect.getfullargspec(constructor).varkw:
+            break
+    return names
 
 
 def _num_rows(name: str, nest: Nest) -> int:

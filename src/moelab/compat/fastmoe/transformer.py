@@ -68,7 +68,8 @@ class FMoETransformerMLP(FMoE):
 
     def _fused_activation(self) -> str | None:
         """The kernels' name for what `expert_fn` computes; None if they have none, or the program has changed it."""
-        if self.experts_fused or getattr(self.expert_fn, "__func__", None) is not FMoE.expert_fn:
+        methods = [getattr(method, "__func__", None) for method in (self.expert_fn, self.expert_fn_single)]
+        if self.experts_fused or methods != [FMoE.expert_fn, FMoE.expert_fn_single]:
             return None
         kinds = {_kind(expert) for expert in self.experts}
         return kinds.pop()[0] if len(kinds) == 1 else None
@@ -83,9 +84,14 @@ class FMoETransformerMLP(FMoE):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
+def _customised(module: nn.Module) -> bool:
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(hooks) or "forward" in vars(module)
+
+
 def _kind(expert: nn.Module) -> tuple[str | None, int]:
     """The activation's name and the width of an expert that the kernels can stand in for."""
-    if type(expert) is not _Expert or any(part._forward_hooks or part._forward_pre_hooks for part in expert.modules()):
+    if type(expert) is not _Expert or any(map(_customised, expert.modules())):
         return None, 0
     if any(type(layer) is not FMoELinear or layer.bias is None for layer in (expert.htoh4, expert.h4toh)):
         return None, 0

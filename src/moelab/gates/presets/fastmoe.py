@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from moelab.gates.balance import FirstChoiceBalanceLoss
 from moelab.gates.blind import FirstExpert
@@ -57,7 +57,7 @@ def faster(
     ranks_per_node: int | None = None,
     outgoing_fraction: float = 0.14,
     rank_by: str = "probability",
-    shadowed: Sequence[int] = (),
+    shadowed: Iterable[int] = (),
 ) -> Gate:
     """FasterMoE's topology-aware gate (He et al. 2022): a budget on the routes that leave a node."""
     ranks = _ranks(options, num_ranks)

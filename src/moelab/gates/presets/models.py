@@ -47,10 +47,10 @@ def llama4(options: Options) -> Gate:
 @preset(top_k=6, renormalize=False, balance_weight=0.003)
 def deepseek_v2(options: Options, *, device_weight: float = 0.05, communication_weight: float = 0.02) -> Gate:
     """DeepSeek-V2 (2024): a token goes to few devices, by default 3 of 8, and losses balance their work and traffic."""
-    if options.num_groups is None and options.top_groups is None:
+    if options.num_groups is None:
         groups = math.gcd(options.num_experts, 8)
         needed = math.ceil(options.top_k * groups / options.num_experts)
-        options = replace(options, num_groups=groups, top_groups=max(needed, min(groups, 3)))
+        options = _grouped(options, groups, max(needed, min(groups, 3)))
     devices, top_devices = options.num_groups or 1, options.top_groups or 1
     losses = [DeviceLoss(device_weight, devices), CommunicationLoss(communication_weight, devices, top_devices)]
     return options.gate(losses=losses)
@@ -60,8 +60,8 @@ def deepseek_v2(options: Options, *, device_weight: float = 0.05, communication_
 def deepseek_v3(options: Options) -> Gate:
     """DeepSeek-V3 (2024): sigmoid scores, the loss-free bias and, where they fit, the best 4 of 8 groups."""
     fit = options.num_experts % 8 == 0 and options.num_experts >= max(16, 2 * options.top_k)
-    if fit and options.num_groups is None and options.top_groups is None:
-        options = replace(options, num_groups=8, top_groups=4)
+    if fit and options.num_groups is None:
+        options = _grouped(options, 8, 4)
     return options.gate(select=options.selection(group_k=2), balance=UnbiasedBalanceLoss)
 
 
@@ -89,10 +89,21 @@ def longcat(options: Options, *, identity_experts: int | None = None, real_k: fl
     if not options.top_k - identity_experts <= real_k <= options.top_k:
         raise ValueError(f"real_k={real_k} cannot be met with top_k={options.top_k} and {identity_experts=}")
     update = BudgetUpdate(options.bias_rate, real, real_k / options.top_k) if options.bias_rate else None
-    return replace(options, num_experts=real + identity_experts).gate(update=update, identity_experts=identity_experts)
+    total = real + identity_experts
+    # The stages share K routes among all the experts, but a real one is due real_k/E.
+    options = replace(
+        options, num_experts=total, capacity_factor=options.capacity_factor * real_k * total / (options.top_k * real)
+    )
+    return options.gate(update=update, identity_experts=identity_experts)
 
 
 @preset({("score", "renormalize", "scale", *SELECTION): "it samples and weighs by a softmax over the nearest logits"})
 def sparsemixer(options: Options, *, epsilon: float = 0.01) -> Gate:
     """SparseMixer (Liu et al. 2024), the router of Phi-3.5-MoE: it samples among the near-best experts."""
     return options.gate(select=SampleContenders(options.top_k, epsilon), weigh=ContenderWeights(epsilon))
+
+
+def _grouped(options: Options, num_groups: int, top_groups: int) -> Options:
+    return replace(
+        options, num_groups=num_groups, top_groups=top_groups if options.top_groups is None else options.top_groups
+    )

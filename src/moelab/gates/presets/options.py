@@ -51,6 +51,8 @@ class Options:
     def __post_init__(self) -> None:
         check_choice("score", self.score, _SCORES)
         check_choice("drop_order", self.drop_order, DROP_ORDERS)
+        if self.capacity_factor != math.inf:
+            check_number("capacity_factor", self.capacity_factor, positive=True)
         check_number("bias_rate", self.bias_rate)
         Ranks.of(self.group)
 
@@ -119,6 +121,8 @@ class Options:
             yield 'renormalize="after" is the same as "before" in a gate that drops nothing; set a capacity_factor'
         if self.drop_order != "position" and self.capacity_factor == math.inf:
             yield f"drop_order={self.drop_order!r} does nothing in a dropless gate; set a capacity_factor"
+        if self.balance_scope == "global" and not self.balance_weight:
+            yield 'balance_scope="global" changes only the reported loss, since balance_weight is 0'
         uses_group = self.balance_scope == "global" or any(hasattr(stage, "ranks") for stage in gate.capacity)
         if self.group is not None and not uses_group:
             yield 'this gate uses its group only with balance_scope="global"; update_gates takes a group of its own'

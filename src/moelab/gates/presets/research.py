@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from moelab.checks import check_count
 from moelab.gates.balance import SparsityLoss
 from moelab.gates.blind import Hash, Lookup, Random, balanced_table
 from moelab.gates.capacity import KeepFirst, RoundToTiles
@@ -91,6 +92,8 @@ def remoe(
 ) -> Gate:
     """ReMoE (Wang et al. 2024): ReLU weights, under a penalty that adapts until a token averages `top_k` experts."""
     penalty = SparsityLoss(sparsity_weight, options.top_k, sparsity_growth)
+    if max_k is not None:
+        check_count(f"max_k, with top_k={options.top_k} on average,", max_k, minimum=options.top_k)
     cap = [] if max_k is None else [KeepFirst(max_k)]
     lacks = (
         {} if options.capacity_factor == math.inf else {"causality": "a later token can take an earlier one's place"}
