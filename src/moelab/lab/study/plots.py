@@ -1,6 +1,6 @@
 """Figures, in one style whose colours suit colour-blind readers (Okabe and Ito's palette)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -32,10 +32,10 @@ LABELS = {
     "causal_loss": "causal held-out loss (nats per token)",
     "dropless_loss": "held-out loss without drops (nats per token)",
     "max_violation": "MaxVio",
-    "served_violation": "MaxVio of what was served",
+    "served_violation": "served MaxVio",
     "rank_violation": "MaxVio between ranks",
     "experts_per_token": "real experts per token",
-    "rerouted_share": "share of tokens rerouted",
+    "rerouted_share": "rerouted share",
     "leaving": "routes that leave their node, per token",
     "cv": "CV of the load",
     "drop_rate": "share of routes dropped",
@@ -83,7 +83,7 @@ def load_over_time(runs: Runs, arms: Sequence[str], layer: int = -1) -> Figure:
     return figure
 
 
-def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Sequence[str]], scale: str = "log") -> Figure:
+def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Iterable[str]], scale: str = "log") -> Figure:
     """`column` over training, a panel for each group of arms: the seeds' mean, shaded from least to most."""
     figure, panels = _panels(len(groups), height=4, sharey=True)
     for axes, (title, arms) in zip(panels, groups.items(), strict=True):
@@ -107,7 +107,7 @@ def by_arm(table: pd.DataFrame, columns: Sequence[str]) -> Figure:
         axes.plot(table[column], [arms.index(arm) for arm, _ in table.index], ".", color="#999999")
         means, margins = _intervals(table, column, arms)
         axes.errorbar(means, range(len(arms)), xerr=margins, fmt="|", markersize=10, color=COLOURS[0])
-        axes.set(xlabel=LABELS[column])
+        axes.set(xlabel=LABELS[column], ymargin=max(0.05, 0.5 / len(arms)))
     panels[0].set_yticks(range(len(arms)), arms)
     panels[0].invert_yaxis()
     return figure
