@@ -130,6 +130,8 @@ class RoundToTiles(nn.Module):
     if the real tokens are too few for the average expert to keep any.
     """
 
+    causal_in_eval = True
+
     def __init__(self, tile: int = 128, rounding: str = "nearest", *, top_k: int) -> None:
         super().__init__()
         check_count("tile", tile)

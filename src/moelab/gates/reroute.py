@@ -36,6 +36,8 @@ class Swipe(nn.Module):
     It balances ranks, not experts. Over a process group it is a collective.
     """
 
+    causal_in_eval = True
+
     def __init__(self, num_experts: int, ranks: Ranks) -> None:
         super().__init__()
         self.ranks, self.experts_each = ranks, ranks.experts_each(num_experts)

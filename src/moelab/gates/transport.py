@@ -16,6 +16,8 @@ _BIDS = 8  # rounds of the auction that settles what the prices leave open
 class _Transport(TopK):
     """A fixed number of `rounds`, since a test for convergence would wait for the device."""
 
+    causal_in_eval = True
+
     def __init__(self, top_k: int, rounds: int) -> None:
         super().__init__(top_k, by_logit=True)
         check_count("rounds", rounds)
@@ -96,9 +98,10 @@ def _auction(gains: Tensor, real: Tensor, limit: Tensor) -> Tensor:
     bids, prices = torch.zeros_like(gains[:, 0]), torch.zeros_like(gains[0])
     for _ in range(_BIDS):
         offers = gains - prices
-        top = offers.topk(min(2, num_experts)).values
-        ids = torch.where(waiting, offers.argmax(1), ids)
-        bids = torch.where(waiting, prices[ids] + top[:, 0] - top[:, -1] + 0.01, bids)
+        first, favourite = offers.max(1)
+        second = offers.scatter(1, favourite[:, None], -torch.inf).amax(1)
+        ids = torch.where(waiting, favourite, ids)
+        bids = torch.where(waiting, prices[ids] + first - second + 0.01, bids)
         place = places(ids, best(bids))
         lowest_kept = (ids[:, None] == torch.arange(num_experts, device=ids.device)) & (place == limit - 1)[:, None]
         prices = torch.where(lowest_kept, bids[:, None], prices).amax(0)

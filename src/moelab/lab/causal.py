@@ -1,6 +1,6 @@
 """Routing as batched decoding would, so that no token is routed knowing its own future."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,11 +14,10 @@ from moelab.routing import Routing
 
 def sees_future(model: nn.Module) -> str:
     """When the gates in `model` declare that they do: "never", "in training" or "always"."""
-    declared = [getattr(module, "lacks", ()) for module in model.modules()]
-    reasons = [lacks["causality"] if isinstance(lacks, Mapping) else "" for lacks in declared if "causality" in lacks]
-    if not reasons:
+    seers = [module for module in model.modules() if "causality" in getattr(module, "lacks", ())]
+    if not seers:
         return "never"
-    return "in training" if all(reason.startswith(("training", "in training")) for reason in reasons) else "always"
+    return "in training" if all(getattr(module, "causal_in_eval", False) for module in seers) else "always"
 
 
 @contextmanager

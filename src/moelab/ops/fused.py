@@ -63,7 +63,7 @@ def fused_moe(
 
     weights = weights.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given.values())
-    num_rows = experts.numel() if max_routes is None else torch.sym_min(max_routes, experts.numel())
+    num_rows = experts.numel() if max_routes is None else min(max_routes, experts.numel())
 
     def run(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         x, experts = x.contiguous(), experts.contiguous()
