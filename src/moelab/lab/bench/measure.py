@@ -30,9 +30,12 @@ def benchmark(
     device, rows = find_device(device), []
     for case in tqdm(cases, unit="case", disable=not progress):
         path = folder and folder / f"{result_key(asdict(case), device)}.json"
-        record = load_json("benchmark", path) if path and path.exists() else _measure_case(case, device)
-        if path and not any("skipped" in row for row in record["rows"]):  # memory may be free next time
-            save_json("benchmark", record, path)
+        if path and path.exists():
+            record = load_json("benchmark", path)
+        else:
+            record = _measure_case(case, device)
+            if path and not any("skipped" in row for row in record["rows"]):  # memory may be free next time
+                save_json("benchmark", record, path)
         rows += record["rows"]
     return {"environment": describe(device), "rows": rows}
 

@@ -1,0 +1,77 @@
+"""Figures of any sweep: over training, by arm and by setting."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+
+from moelab.lab import metrics
+from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, intervals, new_panels, plain_log_ticks
+from moelab.lab.sweep import Runs
+
+
+def load_over_time(runs: Runs, arms: Sequence[str], layer: int = -1) -> Figure:
+    """Each expert's load during the first seed's run, with the experts in order of their last load."""
+    figure, panels = new_panels(len(arms), sharey=True)
+    for axes, arm in zip(panels, arms, strict=True):
+        points = runs[arm][0]["history"]
+        load = metrics.load([point["demand"][layer] for point in points])
+        ranked = load[:, load[-1].argsort()[::-1]].T.clip(min=0.1)
+        steps, ranks = [0, *(point["step"] for point in points)], np.arange(len(ranked) + 1) + 0.5
+        mesh = axes.pcolormesh(steps, ranks, ranked, norm=LogNorm(0.1, 10), cmap="PuOr_r")
+        axes.set(title=arm, xlabel="step")
+        axes.grid(False)
+        axes.locator_params(integer=True, nbins=4)
+    panels[0].set_ylabel("expert, by last load")
+    figure.colorbar(mesh, ax=panels, label="load / even load", extend="min", format="%g")
+    return figure
+
+
+def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Iterable[str]], scale: str = "log") -> Figure:
+    """`column` over training, a panel for each group of arms: the seeds' mean, shaded from least to most."""
+    figure, panels = new_panels(len(groups), height=4, sharey=True)
+    for axes, (title, arms) in zip(panels, groups.items(), strict=True):
+        for index, arm in enumerate(arms):
+            by_step, style = history[history["arm"] == arm].groupby("step")[column], index % len(COLOURS)
+            axes.plot(by_step.mean(), color=COLOURS[style], marker=MARKERS[style], markevery=8, markersize=4, label=arm)
+            axes.fill_between(by_step.min().index, by_step.min(), by_step.max(), color=COLOURS[style], alpha=0.15, lw=0)
+        axes.set(title=title, xlabel="step", yscale=scale)
+        if scale == "log":
+            plain_log_ticks(axes)
+        axes.legend(frameon=False, fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))
+    panels[0].set_ylabel(f"{LABELS[column]} of the batch")
+    return figure
+
+
+def by_arm(table: pd.DataFrame, columns: Sequence[str]) -> Figure:
+    """Each seed as a grey dot, and the mean with its 95% interval."""
+    arms = list(table.index.unique("arm"))
+    figure, panels = new_panels(len(columns), height=1 + 0.28 * len(arms), sharey=True)
+    for axes, column in zip(panels, columns, strict=True):
+        axes.plot(table[column], [arms.index(arm) for arm, _ in table.index], ".", color="#999999")
+        means, margins = intervals(table, column, arms)
+        axes.errorbar(means, range(len(arms)), xerr=margins, fmt="|", markersize=10, color=COLOURS[0])
+        axes.set(xlabel=LABELS[column], ymargin=max(0.05, 0.5 / len(arms)))
+    panels[0].set_yticks(range(len(arms)), arms)
+    panels[0].invert_yaxis()
+    return figure
+
+
+def by_setting(
+    table: pd.DataFrame, columns: Sequence[str], lines: Mapping[str, Mapping[str, str]], label: str
+) -> Figure:
+    """Means with 95% intervals. `lines` maps a line's name to its arm at each setting."""
+    figure, panels = new_panels(2, -(-len(columns) // 2))
+    for axes, column in zip(panels, columns, strict=False):
+        for index, (name, arms) in enumerate(lines.items()):
+            means, margins = intervals(table, column, list(arms.values()))
+            style, places = index % len(COLOURS), np.arange(len(arms)) + 0.06 * (index - (len(lines) - 1) / 2)
+            axes.errorbar(places, means, margins, color=COLOURS[style], marker=MARKERS[style], markersize=4, label=name)
+            axes.set_xticks(range(len(arms)), list(arms))
+        axes.set(xlabel=label, title=LABELS[column])
+        if column == "step_ms":
+            axes.set_ylim(0, 1.2 * axes.get_ylim()[1])
+    panels[0].legend(frameon=False)
+    return figure

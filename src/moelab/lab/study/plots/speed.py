@@ -1,0 +1,58 @@
+"""Figures of a benchmark."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from moelab.lab.study.plots.style import COLOURS, MARKERS, new_panels, plain_log_ticks
+
+CONTENDERS = {
+    "moelab": COLOURS[0],
+    "grouped_mm compiled": COLOURS[2],
+    "grouped_mm": COLOURS[1],
+    "loop": COLOURS[4],
+    "bmm ceiling": "#999999",
+    "weight-bytes floor": "#000000",
+}
+
+
+def throughput(rows: pd.DataFrame, device: str) -> Figure:
+    """Speed at the largest batch. Whiskers reach from the 10th to the 90th percentile."""
+    rows = rows[(rows["tokens"] == rows["tokens"].max()) & (rows["mode"] == "eager")]
+    unit, scale = ("TFLOP/s", 1) if rows["tflops"].max() >= 10 else ("GFLOP/s", 1000)
+    rows = rows.assign(rate=rows["tflops"] * scale)
+    shapes, names = list(rows["shape"].unique()), [name for name in CONTENDERS if name in set(rows["contender"])]
+    figure, panels = new_panels(rows["pass"].nunique(), height=3.8, sharey=True)
+    for axes, (title, part) in zip(panels, rows.groupby("pass"), strict=True):
+        for index, name in enumerate(names):
+            own = part[part["contender"] == name].set_index("shape").reindex(shapes)
+            whiskers = [abs(own["rate"] * (own["ms"] / own[edge] - 1)) for edge in ("ms_p90", "ms_p10")]
+            places = np.arange(len(shapes)) + 0.86 * ((index + 0.5) / len(names) - 0.5)
+            bars = axes.bar(places, own["rate"], 0.8 / len(names), yerr=whiskers, color=CONTENDERS[name], label=name)
+            axes.bar_label(bars, fmt="{:.0f}", fontsize=7)
+        axes.set_xticks(range(len(shapes)), shapes)
+        axes.xaxis.grid(False)
+        axes.set_title({"training": "forward + backward"}.get(str(title), str(title)))
+    panels[0].set_ylabel(f"{unit} (higher is better)")
+    figure.suptitle(f"{rows['tokens'].max()} tokens on {device}")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(names), frameon=False)
+    return figure
+
+
+def latency(rows: pd.DataFrame) -> Figure:
+    """Forward time against batch size, a panel for each shape."""
+    rows = rows[rows["pass"] == "forward"]
+    figure, panels = new_panels(rows["shape"].nunique(), height=4.2)
+    styles, handles = {"eager": "-", "graph": "--", "modelled": ":"}, {}
+    for axes, (shape, part) in zip(panels, rows.groupby("shape", sort=False), strict=True):
+        for (name, mode), line in part.groupby(["contender", "mode"], sort=False):
+            marker = MARKERS[list(CONTENDERS).index(name)]
+            (handles[f"{name}, {mode}"],) = axes.loglog(
+                line["tokens"], line["ms"], styles[mode], color=CONTENDERS[name], marker=marker, markersize=3, lw=1.2
+            )
+        axes.set(title=shape, xlabel="tokens")
+        axes.set_xticks(part["tokens"].unique(), part["tokens"].unique(), fontsize="small")
+        plain_log_ticks(axes)
+    panels[0].set_ylabel("forward time (ms, lower is better)")
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False, fontsize="small")
+    return figure
