@@ -23,6 +23,13 @@ class Leaky(torch.nn.Module):
 def nothing(dim, num_experts):
     pass
 
+class Typo(torch.nn.Linear):
+    def forward(self, x, mask):
+        return self.iner(x)
+
+def fixed(dim, num_experts):
+    return plain(dim, 4)
+
 def angry(dim, num_experts):
     raise KeyError("two" + chr(10) + "lines")
 
@@ -101,6 +108,12 @@ def test_compare_finds_no_difference_between_twins_and_resumes(moelab, text_file
     assert len(load_json("sweep", tmp_path / "here/sweep.json")["runs"]["gate"]) == 2
 
 
+def test_compare_gives_each_gate_its_own_top_k(moelab, text_file, tmp_path):
+    moelab(f"compare --profile smoke --corpus {text_file} --gate longcat --option top_k=3 --seeds 1 --out here")
+    runs = load_json("sweep", tmp_path / "here/sweep.json")["runs"]
+    assert [run["config"]["top_k"] for (run,) in runs.values()] == [3, None]
+
+
 def test_compare_ends_with_a_failed_check(moelab, text_file):
     _, printed = moelab(f"compare --profile smoke --corpus {text_file} --gate mine:Leaky --seeds 1")
     assert "mine:Leaky FAILED ITS CHECK" in printed.splitlines()[-1]
@@ -121,7 +134,9 @@ def test_bench_prints_and_saves(moelab, tmp_path):
         ("train --gate best", "unknown gate 'best'"),
         ("train --option capacity_factor", "expected NAME=VALUE"),
         ("train --option capacity_factor=big", "got 'big'"),
-        ("train --option top_k=1", "top_k is a field of the config"),
+        ("train --option dim=1", "dim is a field of the config"),
+        ("compare --gate mine:Typo", "object has no attribute 'iner' (mine.py:"),
+        ("check-gate mine:fixed", "was asked for num_experts=16, but has 4"),
         ("train --set experts=4", "no field 'experts'"),
         ("train --steps 0", "steps must be at least 1"),
         ("train --device cuda:99", "cuda:99 is not available"),

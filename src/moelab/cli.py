@@ -17,7 +17,7 @@ from moelab.lab.bench import SHAPES, benchmark, cases
 from moelab.lab.config import Config, find_profile
 from moelab.lab.corpus import cache_dir, load_corpus
 from moelab.lab.devices import compute_dtype, find_device
-from moelab.lab.factories import build_gate, gate_name
+from moelab.lab.factories import build_gate, gate_name, try_gate
 from moelab.lab.provenance import describe
 from moelab.lab.storage import save_json
 from moelab.lab.sweep import run_key, sweep
@@ -62,15 +62,22 @@ def _parse(pairs: list[str] | None) -> dict[str, Any]:
     return parsed
 
 
-def _configure(config: Config, settings: list[str] | None, options: list[str] | None, **flags: Any) -> Config:
+def _configure(
+    config: Config, device: torch.device, settings: list[str] | None, options: list[str] | None, **flags: Any
+) -> Config:
     fields = _parse(settings) | {name: value for name, value in flags.items() if value is not None}
     known = [field.name for field in dataclasses.fields(Config)]
     if unknown := [name for name in fields if name not in known]:
         raise ValueError(f"the config has no field {unknown[0]!r}; it has {', '.join(known)}")
-    if options:
-        fields["gate_options"] = {**fields.get("gate_options", {}), **_parse(options)}
+    own = _parse(options)
+    if "top_k" in own:  # for this gate alone, where --set would reach a baseline too
+        fields["top_k"] = own.pop("top_k")
+    if own:
+        fields["gate_options"] = {**fields.get("gate_options", {}), **own}
     config = dataclasses.replace(config, **fields)
-    config.build_gate()  # before the corpus, which may take a while
+    # Before the corpus, which may take a while.
+    x = torch.randn(config.batch // config.accumulation, config.context, config.dim, device=device)
+    try_gate(gate_name(config.gate), config.build_gate().to(device), x)
     return config
 
 
@@ -104,8 +111,8 @@ def train(
 ) -> None:
     """Train a small language model. The same command again resumes it."""
     chosen = find_profile(profile)
-    config = _configure(chosen.config, settings, option, gate=gate, steps=steps, seed=seed)
     target = find_device(device or chosen.device)
+    config = _configure(chosen.config, target, settings, option, gate=gate, steps=steps, seed=seed)
     text = load_corpus(
         corpus, vocab_size=chosen.vocab_size if vocab_size is None else vocab_size, text_field=text_field
     )
@@ -163,9 +170,9 @@ def compare(
     if clashes := [name for name in _parse(settings) if name in ("gate", "seed", "dense")]:
         raise ValueError(f"compare sets {clashes[0]} itself, so --set cannot")
     chosen = find_profile(profile)
-    own = _configure(chosen.config, settings, option, gate=gate, steps=steps)
-    other = _configure(chosen.config, settings, baseline_option, gate=baseline, steps=steps)
     target = find_device(device or chosen.device)
+    own = _configure(chosen.config, target, settings, option, gate=gate, steps=steps)
+    other = _configure(chosen.config, target, settings, baseline_option, gate=baseline, steps=steps)
     report = moelab.check_gate(own.build_gate().to(target), dim=own.dim)
     alarm = "" if report.ok else f"\n*** {gate} FAILED ITS CHECK: see the table above before trusting any result ***\n"
     print(report, alarm, sep="\n", flush=True)

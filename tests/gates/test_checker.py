@@ -184,7 +184,9 @@ def test_an_exception_fails_its_row(device):
 
     report = check_gate(NeedsTokens().to(device), dim=DIM, only=["ids", "causality"])
     assert report["ids"].verdict == "FAILED"
-    assert report["ids"].evidence == "in training, on zero tokens: raised RuntimeError: no tokens"
+    assert report["ids"].evidence.startswith(
+        "in training, on zero tokens: raised RuntimeError: no tokens (test_checker.py:"
+    )
     assert report["causality"].verdict == "passed"
 
 

@@ -63,6 +63,27 @@ class Oracle(torch.nn.Module):
         return self.inner(x, mask, token_ids=token_ids.roll(-1, -1))
 
 
+class LooksBack(Oracle):
+    def forward(self, x, mask=None, token_ids=None):
+        return self.inner(x, mask, token_ids=token_ids.cumsum(-1))
+
+
+def test_a_gate_that_reads_the_past_keeps_it(corpus, device):
+    held_out = train(replace(SMALL, gate=LooksBack, steps=2), corpus, device=device, progress=False)["held_out"]
+    assert held_out["causal_loss"] == held_out["loss"]
+
+
+class Standardised(Oracle):
+    def forward(self, x, mask=None, token_ids=None):
+        return self.inner(x / x.std(1, keepdim=True), mask, token_ids=token_ids)
+
+
+@pytest.mark.filterwarnings("ignore:std")
+def test_a_gate_that_cannot_route_one_position_is_named(corpus):
+    with pytest.raises(FloatingPointError, match="sequences of one token"):
+        train(replace(SMALL, gate=Standardised, steps=2), corpus, progress=False)
+
+
 def test_a_planted_leak_lowers_only_the_ordinary_loss(corpus, device):
     config = replace(SMALL, dim=32, batch=16, layers=1, steps=150, learning_rate=0.02, eval_windows=64)
     honest, leaky = (
@@ -75,7 +96,7 @@ def test_a_planted_leak_lowers_only_the_ordinary_loss(corpus, device):
 
 @pytest.mark.parametrize(
     ("gate", "calls"),
-    [("sinkhorn", []), ("expert_choice", [50] * 16), (lambda *sizes, top_k: gates.create("topk", *sizes), [50] * 16)],
+    [("sinkhorn", []), ("expert_choice", [50] * 16), (lambda *sizes, top_k: gates.create("topk", *sizes), [])],
 )
 def test_calls_are_few_and_large(gate, calls):
     config = replace(SMALL, gate=gate)

@@ -77,6 +77,7 @@ def plain(dim, num_experts, **options):
         ("math.sqrt", "math.exp", True),
         ("+ 7", "- 7", True),
         ("return ids", "return ids.flip(1)", True),
+        ("unused = 5", "factory.scale = 2", True),
         ("# as they are", "\n", False),
         ("unused = 5", "unused = 6", False),
     ],
@@ -100,7 +101,10 @@ def test_code_that_cannot_be_known_is_never_reused(corpus):
     def keys(gate):
         return {run_key(replace(SMALL, gate=gate), corpus, torch.device("cpu")) for _ in range(2)}
 
-    assert [len(keys(gate)) for gate in (locked, importing, plain)] == [2, 2, 1]
+    with pytest.warns(UserWarning, match="its code cannot be known"):
+        assert [len(keys(gate)) for gate in (locked, importing, plain)] == [2, 2, 1]
+    assert fingerprint(run_cell("def factory():\n    from .select import mine")) is None
+    assert fingerprint(run_cell("def factory():\n    from select import select")) is not None
     assert len(keys(functools.partial(plain, scale=2)) | keys(functools.partial(plain, scale=3))) == 2
 
 

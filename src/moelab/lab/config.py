@@ -3,6 +3,7 @@
 import json
 import math
 import uuid
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -98,7 +99,14 @@ class Config:
         """A digest of the user's gate, and None for a preset. Code that cannot be known equals no other."""
         if is_preset(self.gate):
             return None
-        return fingerprint(find_factory(self.gate)) or f"unknown-{uuid.uuid4().hex[:16]}"
+        if code := fingerprint(find_factory(self.gate)):
+            return code
+        warnings.warn(
+            f"no run of gate {gate_name(self.gate)!r} can be reused or resumed, since its code cannot be known: "
+            "a function of it imports a module of yours, or uses an object that cannot be pickled",
+            stacklevel=1,
+        )
+        return f"unknown-{uuid.uuid4().hex[:16]}"
 
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity, so a dropless capacity factor becomes the text "Infinity"."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moelab.gates.checker import check_gate
 from moelab.gates.gate import Gate
 from moelab.lab.causal import by_position, sees_future
 from moelab.lab.config import Config
@@ -16,6 +17,7 @@ from moelab.lab.counts import Routes, count
 from moelab.lab.devices import autocast
 from moelab.lab.factories import is_preset
 from moelab.lab.model import LanguageModel, next_token_loss
+from moelab.layers.moe import MoE
 
 _DECODED_TOGETHER = 16  # micro-batches: few calls of a gate, each on many tokens, in bounded memory
 
@@ -35,11 +37,20 @@ def evaluate(model: LanguageModel, windows: np.ndarray, config: Config) -> dict[
         loss, counts = _score(model, tokens, size, config.traffic_ranks)
         with _dropless(model):
             dropless_loss = _score(model, tokens, size)[0] if np.any(counts["dropped"]) else loss
-        # What the user's gate declares is not taken on trust.
-        trusted = config.dense or (is_preset(config.gate) and sees_future(model) != "always")
-        causal_loss = loss if trusted else _score_causally(model, tokens, size)
+        causal_loss = loss if _is_causal(model, config) else _score_causally(model, tokens, size)
     model.train(was_training)
     return {"loss": loss, "causal_loss": causal_loss, "dropless_loss": dropless_loss, **counts}
+
+
+def _is_causal(model: LanguageModel, config: Config) -> bool:
+    """Routing by position would rob a causal gate of the past too. The user's gate is probed, not taken on trust."""
+    if config.dense or is_preset(config.gate):
+        return sees_future(model) != "always"
+    gate = next(layer.gate for layer in model.modules() if isinstance(layer, MoE))
+    try:
+        return check_gate(gate, dim=config.dim, only="causality")["causality"].verdict == "passed"
+    except TypeError:  # it holds something that cannot be copied
+        return False
 
 
 def _score(model: LanguageModel, windows: Tensor, size: int, ranks: int = 1) -> tuple[float, dict[str, Any]]:

@@ -8,9 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from moelab import gates
+from moelab.gates.checker.findings import located
+from moelab.gates.properties import takes_token_ids
 from moelab.lab.provenance import digest
 
 Factory = Callable[..., nn.Module]
@@ -36,7 +39,17 @@ def build_gate(gate: str | Factory, dim: int, num_experts: int, top_k: int | Non
         built = factory(dim, num_experts, **options, **({} if top_k is None else {"top_k": top_k}))
     if not isinstance(built, nn.Module):
         raise TypeError(f"gate {gate_name(gate)!r} must return a torch.nn.Module, got {type(built).__name__}")
+    for name, size in (("dim", dim), ("num_experts", num_experts)):
+        if getattr(built, name, size) != size:
+            raise ValueError(f"gate {gate_name(gate)!r} was asked for {name}={size}, but has {getattr(built, name)}")
     return built
+
+
+def try_gate(name: str, gate: nn.Module, x: torch.Tensor) -> None:
+    """Call `gate` once on `x` [B, L, D], so that a plain mistake in it fails at once and in one line."""
+    extras = {"token_ids": x.new_zeros(x.shape[:2], dtype=torch.int64)} if takes_token_ids(gate) else {}
+    with _blamed(f"gate {name!r} raised"):
+        gate(x, None, **extras)
 
 
 def find_factory(gate: str | Factory) -> Factory:
@@ -88,4 +101,5 @@ def _blamed(context: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ValueError(f"{context} {type(error).__name__}: {' '.join(str(error).split())}") from error
+        hint = "; name a package's file as package.module:factory" if "relative import" in str(error) else ""
+        raise ValueError(f"{context} {located(error)}{hint}") from error

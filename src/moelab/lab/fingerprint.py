@@ -56,7 +56,7 @@ class _Walk:
         if isinstance(value, FunctionType):
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             used = [(key, value.__globals__.get(key)) for key in self._globals(value.__code__)]
-            return self.describe([value.__code__, value.__defaults__, value.__kwdefaults__, cells, used])
+            return self.describe([value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, vars(value)])
         members = [(key, member) for key, member in sorted(vars(value).items()) if key not in _NOTES]
         return self.describe([getattr(value, "__bases__", ()), members])
 
@@ -84,11 +84,13 @@ class _Walk:
         return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
     def _globals(self, code: CodeType) -> Iterator[str]:
-        for instruction in dis.get_instructions(code):
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for index, instruction in enumerate(instructions):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 yield instruction.argval
             elif instruction.opname == "IMPORT_NAME":
-                if self._version(importlib.import_module(instruction.argval).__name__) is None:
+                relative = instructions[index - 2].argval != 0  # the level, loaded before the list of names
+                if relative or self._version(importlib.import_module(instruction.argval).__name__) is None:
                     raise ImportError(f"what {code.co_name} takes from {instruction.argval} is known only once it runs")
             elif isinstance(instruction.argval, CodeType):
                 yield from self._globals(instruction.argval)

@@ -66,6 +66,8 @@ def train(
             _loop(stepper, run, start, schedule, bar)
         run["held_out"] = evaluate(model, held_out, config)
     _check_finite(run["held_out"]["loss"], config.steps)
+    if not math.isfinite(run["held_out"]["causal_loss"]):
+        raise FloatingPointError("the causal loss is not finite: the gate must also route sequences of one token")
     return run
 
 

@@ -145,7 +145,9 @@ def gradient(subject: Subject) -> str:
         slopes[name] > max(_LEAST_SLOPE, torch.finfo(routing.weights.dtype).eps),
         f"the task gradient of {name} is rounding noise (relative size {slopes[name]:.1g})",
     )
-    return f"the task loss reaches {name} (relative size {slopes[name]:.2g})"
+    unused = [repr(loss) for loss in routing.losses if loss not in routing.coefficients]
+    note = f"; aux_loss leaves out {', '.join(unused)}, for want of routing.coefficients" if unused else ""
+    return f"the task loss reaches {name} (relative size {slopes[name]:.2g}){note}"
 
 
 def _gradient_norms(loss: Tensor, leaves: dict[str, Tensor]) -> dict[str, float]:
