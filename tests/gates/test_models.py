@@ -148,7 +148,7 @@ def test_longcats_layer_has_identity_experts(device, x):
     adopt(layer.gate, block.router)
     layer.experts.w1.data = block.experts.gate_up_proj.detach()[:EXPERTS]
     layer.experts.w2.data = block.experts.down_proj.detach()[:EXPERTS]
-    (y, _, routing), (_, ids) = layer(x), block.router(x)
+    (y, _, routing), ids = layer(x), block.router(x)[-1]  # newer routers put the logits first
     assert torch.equal(routing.chosen.sort().values, ids.sort().values)
     assert routing.demand.sum() == (routing.experts >= 0).sum() == (ids < EXPERTS).sum() < ids.numel()
     assert_agree(y, block(x[None])[0], [x, block.router.classifier.weight])
