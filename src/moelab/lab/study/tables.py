@@ -1,24 +1,27 @@
 """Saved records as pandas tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from moelab import gates
 from moelab.lab import metrics
 from moelab.lab.config import Config
-from moelab.lab.factories import gate_name, is_preset
+from moelab.lab.factories import is_preset
 from moelab.lab.study.stats import interval
 from moelab.lab.sweep import Runs
+
+
+def _each(runs: Runs) -> Iterator[tuple[str, dict[str, Any]]]:
+    return ((arm, run) for arm, seeds in runs.items() for run in seeds)
 
 
 def results(runs: Runs) -> pd.DataFrame:
     """One row for each (arm, seed): losses and routing over the held-out set, and the median step time."""
     rows = {}
-    for arm, run in ((arm, run) for arm, seeds in runs.items() for run in seeds):
+    for arm, run in _each(runs):
         held_out = run["held_out"]
         rows[arm, run["config"]["seed"]] = {
             "loss": held_out["loss"],
@@ -33,7 +36,7 @@ def results(runs: Runs) -> pd.DataFrame:
 def history(runs: Runs) -> pd.DataFrame:
     """One row for each recorded step of each run, with the routing metrics of that step's batch."""
     rows = []
-    for arm, run in ((arm, run) for arm, seeds in runs.items() for run in seeds):
+    for arm, run in _each(runs):
         config = Config.from_json(run["config"])
         # The capacity of the user's gate is unknown: finding it out would run code that a file names.
         padded = is_preset(config.gate) and not config.dense
@@ -50,7 +53,7 @@ def history(runs: Runs) -> pd.DataFrame:
 def _capacity(config: Config) -> int | None:
     """The routes that an expert of a preset may serve in a step. None if there is no limit."""
     with torch.device("meta"):
-        gate = gates.create(gate_name(config.gate), config.dim, config.num_experts, config.top_k, **config.gate_options)
+        gate: Any = config.build_gate()
     each = gate.expert_capacity(config.batch // config.accumulation * config.context)
     return None if each is None else config.accumulation * each
 
@@ -64,7 +67,7 @@ def late(history: pd.DataFrame) -> pd.DataFrame:
 def traffic(runs: Runs, ranks_per_node: int) -> pd.DataFrame:
     """A row for each (arm, seed, step, layer, rank) of training: routes `received`, and `leaving` the rank's node."""
     rows = []
-    for arm, run in ((arm, run) for arm, seeds in runs.items() for run in seeds):
+    for arm, run in _each(runs):
         for point in run["history"]:
             if "traffic" not in point:
                 raise ValueError(f"the runs of {arm!r} hold no traffic; set traffic_ranks in their config")
