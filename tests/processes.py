@@ -1,4 +1,7 @@
-"""Running a test's function on several real processes, joined by gloo over the loopback interface."""
+"""Running a test's function on several real processes, joined over the loopback interface.
+
+They use gloo, and share one GPU if there is any. With MOELAB_TEST_NCCL=1 each has a GPU of its own, and uses NCCL.
+"""
 
 import multiprocessing
 import os
@@ -6,51 +9,82 @@ import runpy
 import sys
 import tempfile
 import time
+import traceback
 from datetime import timedelta
+from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
+
+NCCL = os.environ.get("MOELAB_TEST_NCCL") == "1"
 
 
-def launch(function, world_size, *args, timeout=180):
+def rank_device():
+    """Where this rank's tensors belong."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def launch(function, world_size, *args, timeout=180, dying=(), nccl=NCCL):
     """What `function(*args)` returns on each rank, with tensors on the CPU. The default group is initialised.
 
     `function` is defined at the top of its file, which each process runs again. If a rank raises, so does
-    this call, with that rank's traceback. No process outlives the call.
+    this call, with that rank's traceback. The ranks in `dying` must be killed, and give None.
+    No process outlives the call.
     """
+    if nccl and torch.cuda.device_count() < world_size:
+        pytest.skip(f"NCCL needs {world_size} GPUs")
     # The server is a fresh interpreter that never touches CUDA, so its forks may, whatever this process has done.
     # A registered op's first call imports the compiler, which takes seconds but may look for a GPU.
-    compiler = [] if torch.cuda.is_available() else ["torch._dynamo"]
+    compiler = [] if torch.cuda.is_available() else ["torch._dynamo", "torch.distributed.fsdp", "moelab.parallel"]
     multiprocessing.set_forkserver_preload(["torch", "pytest", "moelab", *compiler])
-    deadline = time.monotonic() + timeout
-    with tempfile.TemporaryDirectory() as folder:
-        job = (function.__code__.co_filename, function.__name__, args)
-        settings = (world_size, Path(folder), dict(os.environ), timeout, job)
-        context = torch.multiprocessing.start_processes(
-            _run, settings, world_size, join=False, start_method="forkserver"
-        )
+    with tempfile.TemporaryDirectory() as name:
+        folder, job = Path(name), (function.__code__.co_filename, function.__name__, args)
+        settings = (world_size, folder, dict(os.environ), timeout, job, nccl, bool(dying))
+        spawn = multiprocessing.get_context("forkserver").Process
+        processes = [spawn(target=_run, args=(rank, *settings), daemon=True) for rank in range(world_size)]
         try:
-            while not context.join(max(deadline - time.monotonic(), 0)):
-                if time.monotonic() >= deadline:
-                    raise TimeoutError(f"{function.__name__} on {world_size} ranks took over {timeout} s")
+            for process in processes:
+                process.start()
+            _join(processes, folder, dying, timeout)
         finally:
-            for process in context.processes:
+            for process in processes:
                 process.kill()
                 process.join()
-        return [torch.load(Path(folder, f"{rank}.pt"), "cpu", weights_only=False) for rank in range(world_size)]
+        paths = [None if rank in dying else folder / f"{rank}.pt" for rank in range(world_size)]
+        return [path and torch.load(path, "cpu", weights_only=False) for path in paths]
 
 
-def _run(rank, world_size, folder, environment, timeout, job):
+def _join(processes, folder, dying, timeout):
+    deadline, running = time.monotonic() + timeout, {process.sentinel: rank for rank, process in enumerate(processes)}
+    while running:
+        if not (ended := wait(running, max(deadline - time.monotonic(), 0))):
+            raise TimeoutError(f"ranks {sorted(running.values())} took over {timeout} s")
+        for rank in map(running.pop, ended):
+            processes[rank].join()
+            if (code := processes[rank].exitcode) != (-9 if rank in dying else 0):
+                errors = "".join(f"\nrank {path.stem}: {path.read_text()}" for path in sorted(folder.glob("*.txt")))
+                raise RuntimeError(f"rank {rank} ended with code {code}{errors}")
+
+
+def _run(rank, world_size, folder, environment, timeout, job, nccl, some_die):
     os.environ.clear()  # the server's dates from the first launch
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     path, name, args = job
-    function = runpy.run_path(path)[name]  # pytest's importlib mode leaves a test file with no name to import
-    rendezvous = (folder / "rendezvous").as_uri()
-    dist.init_process_group("gloo", rendezvous, timedelta(seconds=timeout), world_size, rank)
-    torch.save(function(*args), folder / f"{rank}.pt")
+    try:
+        function = runpy.run_path(path)[name]  # pytest's importlib mode leaves a test file with no name to import
+        if torch.cuda.is_available():
+            torch.cuda.set_device(rank if nccl else 0)
+        rendezvous, backend = (folder / "rendezvous").as_uri(), "cpu:gloo,cuda:nccl" if nccl else "gloo"
+        dist.init_process_group(backend, rendezvous, timedelta(seconds=timeout), world_size, rank)
+        torch.save(function(*args), folder / f"{rank}.pt")
+    except BaseException:
+        (folder / f"{rank}.txt").write_text(traceback.format_exc())
+        os._exit(1)
+    if some_die:
+        os._exit(0)  # a group that lost a rank cannot be closed
     dist.barrier()  # a rank that left early would cut its peers' connections
     dist.destroy_process_group()

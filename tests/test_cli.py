@@ -4,7 +4,7 @@ import pytest
 
 from moelab.__main__ import main
 from moelab.kernels.schemes import SCHEMES
-from moelab.lab.storage import load_json
+from moelab.storage import load_json
 
 MINE = """
 import torch

@@ -20,10 +20,10 @@ from moelab.lab.corpus import cache_dir, load_corpus
 from moelab.lab.devices import compute_dtype, find_device
 from moelab.lab.factories import build_gate, gate_name, try_gate
 from moelab.lab.provenance import describe
-from moelab.lab.storage import save_json
 from moelab.lab.sweep import run_key, sweep
 from moelab.lab.train import train as run_training
 from moelab.ops.backends import extension_obstacle, triton_obstacle
+from moelab.storage import save_json
 
 app = typer.Typer(
     help="A Mixture-of-Experts laboratory.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from moelab.lab.config import PROFILES
-from moelab.lab.storage import load_json
 from moelab.lab.study import Study, comparison, tables
 from moelab.lab.study.stats import interval
+from moelab.storage import load_json
 
 
 def test_intervals_use_students_t():

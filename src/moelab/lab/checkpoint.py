@@ -9,7 +9,7 @@ import torch
 
 from moelab.lab.config import Config
 from moelab.lab.step import Stepper
-from moelab.lab.storage import atomic, check_format, stamp
+from moelab.storage import atomic, check_format, stamp
 
 
 def save(path: Path, run: dict[str, Any], step: int, stepper: Stepper) -> None:

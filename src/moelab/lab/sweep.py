@@ -15,8 +15,8 @@ from moelab.lab.corpus import Corpus
 from moelab.lab.devices import find_device
 from moelab.lab.factories import is_preset
 from moelab.lab.provenance import result_key
-from moelab.lab.storage import load_json, save_json
 from moelab.lab.train import train
+from moelab.storage import load_json, save_json
 
 Runs = dict[str, list[dict[str, Any]]]
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from moelab.lab.bench import timing
 from moelab.lab.devices import find_device, selected
 from moelab.lab.provenance import describe, result_key
-from moelab.lab.storage import load_json, save_json
+from moelab.storage import load_json, save_json
 
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
 Row = dict[str, Any]

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from moelab.lab.corpus.split import HELD_OUT_SHARE, Document
 from moelab.lab.corpus.text import clean
-from moelab.lab.storage import atomic
+from moelab.storage import atomic
 
 NAME = "Django-5.2"
 SHA256 = "1a47f7a7a3d43ce64570d350e008d2949abe8c7e21737b351b6a1611277c6d89"

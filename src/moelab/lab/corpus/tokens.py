@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from moelab.lab.corpus import bpe
 from moelab.lab.corpus.split import Document, split
-from moelab.lab.storage import atomic
+from moelab.storage import atomic
 
 SPLITS = ("train", "held_out")
 PIECE = 2**14  # bytes encoded at a time

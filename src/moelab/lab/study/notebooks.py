@@ -19,8 +19,8 @@ from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 from moelab.lab.provenance import CODE
-from moelab.lab.storage import atomic, load_json
 from moelab.lab.study.study import CLAIMS, PUBLISHED
+from moelab.storage import atomic, load_json
 
 _KERNEL = "moelab-run"
 

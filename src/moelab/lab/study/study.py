@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from moelab.lab.bench.records import Measure, benchmark
 from moelab.lab.config import Config, find_profile
 from moelab.lab.corpus import load_corpus
-from moelab.lab.storage import atomic, load_json, save_json
 from moelab.lab.study import tables
 from moelab.lab.study.stats import interval, verdict
 from moelab.lab.sweep import Runs, sweep
+from moelab.storage import atomic, load_json, save_json
 
 CLAIMS, PUBLISHED = "claims.json", "published"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from moelab.lab import storage
+from moelab import storage
 from moelab.lab.provenance import code_digest
 
 
