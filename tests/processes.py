@@ -5,6 +5,7 @@ They use gloo, and share one GPU if there is any. With MOELAB_TEST_NCCL=1 each h
 
 import multiprocessing
 import os
+import pickle
 import runpy
 import sys
 import tempfile
@@ -40,7 +41,7 @@ def launch(function, world_size, *args, timeout=180, dying=(), nccl=NCCL):
     compiler = [] if torch.cuda.is_available() else ["torch._dynamo", "torch.distributed.fsdp", "moelab.parallel"]
     multiprocessing.set_forkserver_preload(["torch", "pytest", "moelab", *compiler])
     with tempfile.TemporaryDirectory() as name:
-        folder, job = Path(name), (function.__code__.co_filename, function.__name__, args)
+        folder, job = Path(name), pickle.dumps((function.__code__.co_filename, function.__name__, args))
         settings = (world_size, folder, dict(os.environ), timeout, job, nccl, bool(dying))
         spawn = multiprocessing.get_context("forkserver").Process
         processes = [spawn(target=_run, args=(rank, *settings), daemon=True) for rank in range(world_size)]
@@ -49,7 +50,7 @@ def launch(function, world_size, *args, timeout=180, dying=(), nccl=NCCL):
                 process.start()
             _join(processes, folder, dying, timeout)
         finally:
-            for process in processes:
+            for process in filter(lambda process: process.pid, processes):
                 process.kill()
                 process.join()
         paths = [None if rank in dying else folder / f"{rank}.pt" for rank in range(world_size)]
@@ -73,8 +74,8 @@ def _run(rank, world_size, folder, environment, timeout, job, nccl, some_die):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    path, name, args = job
     try:
+        path, name, args = pickle.loads(job)
         function = runpy.run_path(path)[name]  # pytest's importlib mode leaves a test file with no name to import
         if torch.cuda.is_available():
             torch.cuda.set_device(rank if nccl else 0)

@@ -1,5 +1,8 @@
 """moelab: a Mixture-of-Experts laboratory for PyTorch."""
 
+from importlib import import_module
+from types import ModuleType
+
 from moelab import gates, ops
 from moelab.gates.checker import check_gate
 from moelab.gates.state import update_gates
@@ -9,3 +12,9 @@ from moelab.routing import MoEOutput, Routing
 
 __version__ = "0.1.0"
 __all__ = ["MoE", "MoEOutput", "Routing", "check_gate", "gates", "ops", "quantize", "update_gates"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "parallel":  # loaded at first use, since its imports take a second
+        raise AttributeError(f"module 'moelab' has no attribute {name!r}")
+    return import_module("moelab.parallel")

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import re
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -124,21 +126,37 @@ def train(
     profile: Profile = "auto",
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Folder of the run. Default: one under runs/.")] = None,
+    expert_ranks: Annotated[
+        int | None, typer.Option(help="Under torchrun, how many processes share out the experts. Default: all.")
+    ] = None,
 ) -> None:
-    """Train a small language model. The same command again resumes it."""
-    chosen = find_profile(profile)
-    target = find_device(device or chosen.device)
-    config = _configure(chosen.config, target, settings, option, gate=gate, steps=steps, seed=seed)
-    text = load_corpus(
-        corpus, vocab_size=chosen.vocab_size if vocab_size is None else vocab_size, text_field=text_field
-    )
-    name = re.split(r"\W", gate_name(config.gate))[-1]
-    folder = out or Path("runs", f"{name}-{run_key(config, text, target)[:8]}")
-    run = run_training(config, text, device=target, checkpoint=folder / "checkpoint.pt")
+    """Train a small language model, under torchrun on several processes. The same command again resumes it."""
+    chosen, size = find_profile(profile), int(os.environ.get("WORLD_SIZE", 1) if "LOCAL_RANK" in os.environ else 1)
+    if size == 1 and expert_ranks not in (None, 1):
+        raise ValueError(f"--expert-ranks {expert_ranks} needs that many processes; start them with torchrun")
+    with _own_device(device or chosen.device, size) as target:
+        config = _configure(chosen.config, target, settings, option, gate=gate, steps=steps, seed=seed)
+        text = load_corpus(
+            corpus, vocab_size=chosen.vocab_size if vocab_size is None else vocab_size, text_field=text_field
+        )
+        name = re.split(r"\W", gate_name(config.gate))[-1]
+        folder = out or Path("runs", f"{name}-{run_key(config, text, target)[:8]}")
+        sharing = None if size == 1 else size if expert_ranks is None else expert_ranks
+        run = run_training(config, text, device=target, checkpoint=folder / "checkpoint.pt", expert_ranks=sharing)
+    if size > 1 and int(os.environ["RANK"]) > 0:
+        return
     save_json("run", run, folder / "run.json")
     held_out = run["held_out"]
     _show({"held-out loss": held_out["loss"], "causal loss": held_out["causal_loss"], **metrics.of_record(held_out)})
     _show({"device": run["environment"]["device"], "backend": run["environment"]["backend"], "saved in": folder})
+
+
+def _own_device(name: str, processes: int) -> AbstractContextManager[torch.device]:
+    if processes == 1:
+        return nullcontext(find_device(name))
+    from moelab.lab.team import joined
+
+    return joined(name)
 
 
 @app.command("check-gate")

@@ -121,8 +121,8 @@ def test_the_global_loss_counts_the_step_so_far_on_all_ranks(world, key):
     probabilities = tokens(STEPS, len(world), MICRO_BATCHES).softmax(-1)
     counts = F.one_hot(probabilities.topk(2).indices, E).sum((1, 3, 4)).cumsum(1)
     shares = counts / counts.sum(-1, keepdim=True)
-    for rank, found in enumerate(world):
-        torch.testing.assert_close(found[key], E * (shares * probabilities[:, rank].mean(2)).sum(-1).flatten())
+    for found in world:
+        torch.testing.assert_close(found[key], E * (shares * probabilities.mean((1, 3))).sum(-1).flatten())
 
 
 @pytest.mark.parametrize("name", STATEFUL)

@@ -1,6 +1,7 @@
 """Stage 5, balance: losses on a batch's routing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from moelab.checks import check_choice, check_number
 from moelab.gates.counting import Counter, TimesSnapshot
 from moelab.gates.ids import best, tally
-from moelab.gates.ranks import Ranks, add_up
+from moelab.gates.ranks import Ranks, all_ranks
 from moelab.gates.score import Scores
 from moelab.ops.router import Selection, select
 from moelab.routing import Routing
@@ -46,11 +47,11 @@ class BalanceLoss(Loss):
     Args:
         weight: its factor in `aux_loss`.
         scope: the tokens that f counts.
-            "micro_batch": those of this call.
+            "micro_batch": those of this call, on all ranks of the gate's pool.
             "sequence": those of each sequence; the loss is the mean over the sequences with real tokens.
             "global": in training, those of the step so far on all ranks (Qiu et al. 2025, algorithm 1).
         num_experts: E, which the scope "global" needs for its counts.
-        ranks: the ranks of that scope; by default all, if torch.distributed is initialised.
+        ranks: the ranks of that scope; by default the gate's pool, or else all.
     """
 
     name = "balance"
@@ -76,13 +77,13 @@ class BalanceLoss(Loss):
             lengths = scores.real(torch.ones_like(ids[:, :1])).unflatten(0, scores.sequences).sum(1)
             means = scores.real(scores.probabilities).unflatten(0, scores.sequences).sum(1) / lengths.clamp(min=1)
             counts = tally(ids.unflatten(0, scores.sequences).flatten(1), num_experts)
-            return _balance(counts, means).sum() / (lengths > 0).sum().clamp(min=1)
+            return scores.total(_balance(counts, means).sum()) / scores.total((lengths > 0).sum()).clamp(min=1)
         counts = routing.demand if ids is routing.chosen else tally(ids.flatten(), num_experts)
-        means = scores.mean(scores.probabilities)
         if self.scope == "micro_batch" or not self.training:
-            return _balance(counts, means)
+            return _balance(scores.total(counts), scores.mean(scores.probabilities))
+        scores = replace(scores, pool=self.ranks.group or scores.pool or all_ranks())
         scores.count(self.counter, counts)
-        counts = add_up(self.counter.on(counts.device) + counts, self.ranks.group)
+        counts, means = scores.total(self.counter.on(counts.device) + counts), scores.mean(scores.probabilities)
         return TimesSnapshot.apply(means, num_experts * counts.to(means.dtype) / counts.sum().clamp(min=1)).sum()
 
     def extra_repr(self) -> str:
@@ -117,7 +118,8 @@ class DeviceLoss(Loss):
         return per_expert.unflatten(-1, (self.num_devices, -1)).sum(-1)
 
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
-        return _balance(self.by_device(routing.demand), self.by_device(scores.mean(scores.probabilities)))
+        demand, means = scores.total(routing.demand), scores.mean(scores.probabilities)
+        return _balance(self.by_device(demand), self.by_device(means))
 
 
 class CommunicationLoss(DeviceLoss):
@@ -164,7 +166,8 @@ class SparsityLoss(Loss):
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         target = self.top_k * scores.num_real
         scores.count(self.counter, torch.stack([routing.demand.sum(), target]))
-        return len(routing.demand) * (routing.demand * scores.mean(scores.values)).sum() / target.clamp(min=1)
+        demand, target = scores.total(routing.demand), scores.total(target)
+        return len(demand) * (demand * scores.mean(scores.values)).sum() / target.clamp(min=1)
 
     def adapt(self, bias: Tensor, counts: Tensor) -> Tensor:
         (routes, target), weight = self.counter.total.unbind(), self.get_buffer("weight")
@@ -197,7 +200,7 @@ class ImportanceLoss(Loss):
 
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         # Token by token first: one scatter over the batch would add floats atomically.
-        return _cv_squared(tally(routing.experts, len(routing.demand), routing.weights).sum(0))
+        return _cv_squared(scores.total(tally(routing.experts, len(routing.demand), routing.weights).sum(0)))
 
 
 class LoadLoss(Loss):
@@ -212,12 +215,12 @@ class LoadLoss(Loss):
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         top_k = routing.experts.shape[1]
         if scores.noise is None or top_k >= len(routing.demand):
-            return _cv_squared(routing.demand.to(scores.logits.dtype))
+            return _cv_squared(scores.total(routing.demand).to(scores.logits.dtype))
         noise, spread = scores.noise
         noisy = scores.logits + noise
         last_in, first_out = noisy.gather(1, best(noisy.detach(), top_k + 1)[:, -2:]).split(1, dim=1)
         threshold = torch.where(noisy > first_out, first_out, last_in)
-        return _cv_squared(scores.real(torch.special.ndtr((scores.logits - threshold) / spread)).sum(0))
+        return _cv_squared(scores.total(scores.real(torch.special.ndtr((scores.logits - threshold) / spread)).sum(0)))
 
 
 def pooled_balance_loss(routings: Sequence[Routing]) -> Tensor:

@@ -13,6 +13,7 @@ from moelab.checks import check_batch, check_count, check_ids
 from moelab.gates.balance import Loss
 from moelab.gates.counting import Counter, CountInBackward
 from moelab.gates.fusion import route_fused
+from moelab.gates.ranks import Ranks
 from moelab.gates.score import Score, Scores
 from moelab.ops.backends import check_backend
 from moelab.ops.router import count
@@ -37,6 +38,7 @@ class Gate(nn.Module):
 
     Attributes:
         balance_bias: fp32 [E], added to the scores for selection only.
+        pool: the ranks whose batches are one to the losses in training. `parallel.shard_experts` sets it.
     """
 
     balance_bias: Tensor
@@ -60,7 +62,7 @@ class Gate(nn.Module):
         self.dim, self.num_experts = score.dim, score.num_experts - identity_experts
         self.weigh_inputs, self.identity_experts, self.lacks = weigh_inputs, identity_experts, lacks
         check_backend(backend)
-        self.backend = backend
+        self.backend, self.pool = backend, Ranks(1)
         self.score, self.select = score, select
         self.capacity = nn.ModuleList(capacity)
         self.weigh = weigh
@@ -126,6 +128,8 @@ class Gate(nn.Module):
         return unpadded(batch.to(torch.promote_types(batch.dtype, torch.float32)), mask).reshape(-1, width)
 
     def _decide(self, scores: Scores, replay: Routing | Tensor | None) -> Routing:
+        if self.training and self.pool.size > 1:
+            scores = replace(scores, pool=self.pool.group)
         chosen, served, weights, max_routes = self._routes(scores, replay)
         demand = count(chosen, self.score.num_experts, self.backend)
         routing = Routing(

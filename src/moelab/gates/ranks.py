@@ -11,11 +11,9 @@ from moelab.checks import check_count
 from moelab.gates.score import Scores
 
 
-def add_up(counts: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-    """Sum `counts` in place over `group`: by default over all ranks, if torch.distributed is initialised."""
-    if dist.is_available() and dist.is_initialized():
-        dist.all_reduce(counts, group=group)
-    return counts
+def all_ranks() -> "dist.ProcessGroup | None":
+    """The default group, if torch.distributed is initialised."""
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
 @dataclass(frozen=True)

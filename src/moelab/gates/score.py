@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moelab.checks import check_count, check_number
 from moelab.gates.counting import Counter
+from moelab.gates.pooling import pooled_sum
 from moelab.kernels.reference.router import SCORES
 
 
@@ -25,6 +27,7 @@ class Scores:
         sequences: the batch's number of sequences, and their length.
         token_ids: int64 [T] ids in the vocabulary, if the caller gave them; 0 for a masked token.
         backend: the gate's.
+        pool: the ranks whose batches count as one in `total` and `mean`, if any.
     """
 
     logits: Tensor
@@ -35,6 +38,7 @@ class Scores:
     sequences: tuple[int, int] = (1, -1)
     token_ids: Tensor | None = None
     backend: str = "auto"
+    pool: "dist.ProcessGroup | None" = None
     counted: list[tuple[Counter, Tensor]] = field(default_factory=list)
 
     @property
@@ -43,15 +47,22 @@ class Scores:
 
     @property
     def num_real(self) -> Tensor:
-        """The number of real tokens, as an int64 scalar."""
+        """The number of this rank's real tokens, as an int64 scalar."""
         return self.values.new_full((), len(self.values), dtype=torch.int64) if self.mask is None else self.mask.sum()
 
     def real(self, per_token: Tensor, fill: float = 0) -> Tensor:
         """`per_token` [T, N] with `fill` for masked tokens."""
         return per_token if self.mask is None else per_token.masked_fill(~self.mask[:, None], fill)
 
+    def total(self, own: Tensor) -> Tensor:
+        """From a sum over this rank's tokens, that over the whole pool's."""
+        return own if self.pool is None else pooled_sum(own, self.pool)
+
     def mean(self, per_token: Tensor) -> Tensor:
-        """The mean [N] of `per_token` [T, N] over real tokens; 0 if there are none."""
+        """The mean [N] of `per_token` [T, N] over the pool's real tokens; 0 if there are none."""
+        if self.pool is not None:
+            sums = self.total(torch.cat([self.real(per_token).sum(0).double(), self.num_real[None]]))
+            return (sums[:-1] / sums[-1].clamp(min=1)).to(torch.result_type(per_token, 1.0))
         count = max(len(per_token), 1) if self.mask is None else self.mask.sum().clamp(min=1)
         return self.real(per_token).sum(0) / count
 

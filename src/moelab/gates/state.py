@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moelab.gates.counting import Counter
 from moelab.gates.gate import Gate
-from moelab.gates.ranks import add_up
+from moelab.gates.ranks import all_ranks
 
 
 @torch.no_grad()
@@ -16,7 +16,7 @@ def update_gates(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) 
     """Update each gate in `model` from what its backward passes counted since the last call.
 
     Call it after `optimizer.step()`. If torch.distributed is initialised, the counts are first summed
-    over `group` (by default all ranks), so every rank of it must call.
+    over `group` (by default a sharded gate's pool, and else all ranks), so every rank of it must call.
     """
     gates = [module for module in model.modules() if isinstance(module, Gate)]
     totals: list[Tensor] = []
@@ -24,7 +24,9 @@ def update_gates(model: nn.Module, *, group: "dist.ProcessGroup | None" = None) 
     for gate in gates:
         for counter in (module for module in gate.modules() if isinstance(module, Counter)):
             if gate.update is not None:
-                add_up(counter.on(gate.balance_bias.device), group)
+                total = counter.on(gate.balance_bias.device)
+                if ranks := group or gate.pool.group or all_ranks():
+                    dist.all_reduce(total, group=ranks)
             if gate.update is not None or counter is not gate.counter:
                 totals.append(counter.total)
             if counter.pool is not None:

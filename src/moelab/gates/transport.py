@@ -1,5 +1,7 @@
 """Select stages that balance a training batch as a transport problem. In eval they are plain top-k."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,7 +61,7 @@ class BalancedAssignment(_Transport):
         return self.top_k * -(-num_tokens // num_experts) if self.training else None
 
     def balance(self, logits: Tensor, scores: Scores) -> Tensor:
-        num_experts, columns = logits.shape[1], []
+        num_experts, columns, scores = logits.shape[1], [], replace(scores, pool=None)  # each rank assigns its own
         limit = ((scores.num_real + num_experts - 1) // num_experts).clamp(min=1)
         real = scores.real(torch.ones_like(logits[:, :1]))[:, 0]
         # One more row, indifferent between experts, stands for the places that stay empty. With all

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from moelab.checks import check_count, check_number
 from moelab.gates.counting import Counter
+from moelab.gates.pooling import nth_largest
 from moelab.gates.score import Scores
 from moelab.gates.select import TopK
 
@@ -57,11 +58,11 @@ class QuantileTopK(TopK):
         self.lacks = {"accumulation": "the mean of the micro-batches' quantiles is not the batch's quantile"}
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
-        if self.training and len(scores.logits):
+        if self.training and (len(scores.logits) or scores.pool is not None):
             logits, num_real = scores.logits.detach(), scores.num_real
             margins = logits - (logits + bias).topk(self.top_k + 1).values[:, -1:]
-            ranked = scores.real(margins.nan_to_num(-torch.inf), -torch.inf).T.sort(descending=True).values
-            candidates = ranked.index_select(1, (self.top_k * num_real // len(bias))[None])[:, 0]
+            margins = scores.real(margins.nan_to_num(-torch.inf), -torch.inf).T
+            candidates = nth_largest(margins, self.top_k * scores.total(num_real) // len(bias), scores.pool)
             candidates = torch.where(candidates.abs() < 1e30, candidates, -bias)  # one broken batch must not last
             scores.count(self.counter, F.pad(candidates.double(), (0, 1), value=1) * num_real)
         return super().forward(scores, bias)

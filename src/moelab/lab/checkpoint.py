@@ -12,8 +12,7 @@ from moelab.lab.step import Stepper
 from moelab.storage import atomic, check_format, stamp
 
 
-def save(path: Path, run: dict[str, Any], step: int, stepper: Stepper) -> None:
-    state = {"model": stepper.model.state_dict(), "optimizer": stepper.optimizer.state_dict()["state"]}
+def save(path: Path, run: dict[str, Any], step: int, state: dict[str, Any]) -> None:
     with atomic(path) as scratch:
         torch.save(stamp("checkpoint", {"run": run, "step": step, **state}), scratch)
 
@@ -45,7 +44,6 @@ def resume(path: Path, run: dict[str, Any], stepper: Stepper) -> int:
         )
     if saved["step"] == stepper.config.steps:
         run["environment"] = made_by
-    stepper.model.load_state_dict(saved["model"])
-    stepper.optimizer.load_state_dict(stepper.optimizer.state_dict() | {"state": saved["optimizer"]})
+    stepper.load(saved["model"], saved["optimizer"])
     run["history"], run["step_ms"] = saved["run"]["history"], saved["run"]["step_ms"]
     return saved["step"]

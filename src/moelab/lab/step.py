@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from contextlib import nullcontext
-from typing import NamedTuple
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from moelab.lab.devices import autocast, compute_dtype
 from moelab.lab.factories import gate_name, is_preset
 from moelab.lab.model import LanguageModel
 from moelab.ops.backends import resolve_backend
+from moelab.routing import Routing
 
 WARM_UP, FINAL_RATE, WEIGHT_DECAY, CLIP_NORM = 0.05, 0.1, 0.1, 1.0
 
@@ -39,13 +41,16 @@ def learning_rate(config: Config, step: int) -> float:
 class Stepper:
     """Takes step number n. Its batch and its noise depend only on the seed and n, so resuming needs no more."""
 
+    rank = 0
+
     def __init__(self, config: Config, model: LanguageModel, windows: np.ndarray, device: torch.device) -> None:
         self.config, self.model, self.windows, self.device = config, model, windows, device
         on_gpu = device.type == "cuda"
-        decayed = [parameter for parameter in model.parameters() if parameter.dim() > 1]
-        others = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
+        decayed: list[Tensor] = [parameter for parameter in model.parameters() if parameter.dim() > 1]
+        others: list[Tensor] = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
+        self.parameters = decayed + others  # a checkpoint numbers them in this order
         self.optimizer = torch.optim.AdamW(
-            [{"params": decayed, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}],
+            self._groups(decayed, weight_decay=WEIGHT_DECAY) + self._groups(others, weight_decay=0.0),
             lr=torch.tensor(config.learning_rate, device=device),
             betas=(0.9, 0.95),
             fused=True,
@@ -61,7 +66,7 @@ class Stepper:
         random = np.random.default_rng([self.config.seed, step])
         batch = self.windows[random.integers(len(self.windows), size=self.config.batch)]
         self.batch.copy_(torch.from_numpy(batch.astype(np.int64)), non_blocking=True)
-        self.generator.manual_seed(int(random.integers(2**63)))
+        self.generator.manual_seed(int(random.integers(2**63)) + self.rank)
         for group in self.optimizer.param_groups:
             group["lr"].fill_(learning_rate(self.config, step))
         if self.graph is not None:
@@ -69,18 +74,53 @@ class Stepper:
             return self.replayed
         return self._advance_and_capture() if self.capturable else self._advance()
 
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's `value`."""
+        return [value]
+
+    def whole_batch(self, observed: Observed) -> Observed:
+        return observed
+
+    def whole_model(self) -> LanguageModel:
+        return self.model
+
+    def state(self) -> dict[str, Any]:
+        """The arguments of `load`, as one process has them."""
+        moments = self.optimizer.state
+        numbered = {number: moments[key] for number, key in enumerate(self.parameters) if key in moments}
+        return {"model": self.model.state_dict(), "optimizer": numbered}
+
+    def load(self, model: Mapping[str, Tensor], optimizer: Mapping[int, Mapping[str, Tensor]]) -> None:
+        self.model.load_state_dict(model)
+        stepped = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
+        places = {parameter: place for place, parameter in enumerate(stepped)}
+        moments = {places[self.parameters[number]]: entries for number, entries in optimizer.items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+
+    def _groups(self, parameters: list[Tensor], **options: Any) -> list[dict[str, Any]]:
+        return [{"params": parameters, **options}]
+
+    def _micro_batch(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _loss(self, windows: Tensor) -> tuple[Tensor, list[Routing]]:
+        return self.model.loss(windows)
+
+    def _clip(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP_NORM)
+
     def _advance(self) -> Observed:
         self.optimizer.zero_grad()
         losses, aux_losses, routes = [], [], []
-        for windows in self.batch.chunk(self.config.accumulation):
-            with autocast(self.device):
-                loss, routings = self.model.loss(windows)
+        for number, windows in enumerate(self.batch.chunk(self.config.accumulation), 1):
+            with self._micro_batch(last=number == self.config.accumulation), autocast(self.device):
+                loss, routings = self._loss(windows)
             aux_loss = sum((routing.aux_loss for routing in routings), torch.zeros_like(loss))
             ((loss + aux_loss) / self.config.accumulation).backward()
             losses.append(loss.detach())
             aux_losses.append(aux_loss.detach())
             routes.append([Routes.of(routing) for routing in routings])
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP_NORM)
+        self._clip()
         self.optimizer.step()
         update_gates(self.model)
         return Observed(torch.stack(losses).mean(), torch.stack(aux_losses).mean(), routes)

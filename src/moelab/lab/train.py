@@ -41,12 +41,14 @@ def train(
     keep_model: bool = True,
     progress: bool = True,
     schemes: Sequence[str] = (),
+    expert_ranks: int | None = None,
 ) -> dict[str, Any]:
     """Train a model and return the run's record (docs/formats.md).
 
     The file `checkpoint` is written every `checkpoint_seconds` and, with `keep_model`, at the end.
     If it exists, training goes on from it to the result of an unbroken run.
     The trained model is also scored with its experts quantised by each of `schemes`.
+    With `expert_ranks`, all ranks of torch.distributed train together, and so many share out the experts.
     """
     check_schemes(schemes, config, find_device(device))
     device, path = find_device(device), None if checkpoint is None else Path(checkpoint)
@@ -63,12 +65,21 @@ def train(
         "step_ms": [],
     }
     with selected(device), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        stepper = Stepper(config, model, windows, device)
+        if expert_ranks is None:
+            stepper = Stepper(config, model, windows, device)
+        else:
+            from moelab.lab.team import TeamStepper  # its imports take a second
+
+            stepper = TeamStepper(config, model, windows, device, expert_ranks)
+            run["environment"] |= {"ranks": stepper.size, "expert_ranks": expert_ranks}
         start = checkpoints.resume(path, run, stepper) if path and path.exists() else 0
+        if len(set(starts := stepper.share(start))) > 1:
+            raise ValueError(f"the ranks find {path} at steps {starts}; they must share its folder")
         # After the first step too: an unwritable folder should fail now, not in a minute.
         schedule = _Schedule(path, checkpoint_seconds, (1, config.steps) if keep_model else ()) if path else None
-        with tqdm(initial=start, total=config.steps, unit="step", disable=not progress) as bar:
+        with tqdm(initial=start, total=config.steps, unit="step", disable=not progress or stepper.rank > 0) as bar:
             _loop(stepper, run, start, schedule, bar)
+        model = stepper.whole_model()
         run["held_out"] = evaluate(model, held_out, config)
         _check_finite(run["held_out"]["loss"], config.steps)
         if schemes:
@@ -86,6 +97,7 @@ def _loop(stepper: Stepper, run: dict[str, Any], start: int, schedule: _Schedule
         observed = stepper(step - 1)
         bar.update()
         if step in recorded:
+            observed = stepper.whole_batch(observed)
             loss, aux_loss = observed.loss.item(), observed.aux_loss.item()
             _check_finite(loss + aux_loss, step)
             if timed_step > start:  # the first stretch holds compilation
@@ -94,9 +106,14 @@ def _loop(stepper: Stepper, run: dict[str, Any], start: int, schedule: _Schedule
             run["history"].append({"step": step, "loss": loss, "aux_loss": aux_loss, **counts})
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             timed_step, timed_at = step, time.perf_counter()
-        if schedule and (step in schedule.steps or time.perf_counter() - saved_at >= schedule.seconds):
-            _check_finite(torch.nn.utils.get_total_norm(stepper.model.parameters(), math.inf).item(), step)
-            checkpoints.save(schedule.path, run, step, stepper)
+        if schedule and (
+            step in schedule.steps or stepper.share(time.perf_counter() - saved_at)[0] >= schedule.seconds
+        ):
+            state = stepper.state()
+            weights = [state["model"][name] for name, _ in stepper.model.named_parameters()]
+            _check_finite(torch.nn.utils.get_total_norm(weights, math.inf).item(), step)
+            if stepper.rank == 0:
+                checkpoints.save(schedule.path, run, step, state)
             timed_step, timed_at, saved_at = step, time.perf_counter(), time.perf_counter()
 
 

@@ -1,6 +1,7 @@
 """The experts' parameters, and the dense layer that is one expert for every token."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from moelab.ops.backends import check_backend
 from moelab.ops.sparse.arguments import check_block_size
 from moelab.ops.sparse.experts import sparse_moe
 from moelab.routing import Routing
+
+PARAMETERS = ("w1", "w2", "b1", "b2")
 
 
 class Experts(nn.Module):
@@ -53,19 +56,28 @@ class Experts(nn.Module):
                 nn.init.uniform_(bias, -bound, bound)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        parameters = {name: getattr(self, name) for name in PARAMETERS}
+        return self._run(parameters, x, routing.experts, routing.weights, routing.max_routes, routing.weigh_inputs)
+
+    def _run(
+        self,
+        parameters: dict[str, Any],
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        max_routes: int | None = None,
+        weigh_inputs: bool = False,
+    ) -> Tensor:
         compute = fused_moe if self.block_size is None else partial(sparse_moe, block_size=self.block_size)
         return compute(
             x,
-            self.w1,
-            self.w2,
-            routing.experts,
-            routing.weights,
-            b1=self.b1,
-            b2=self.b2,
+            experts=ids,
+            weights=weights,
+            **parameters,
             activation=self.activation,
             backend=self.backend,
-            max_routes=routing.max_routes,
-            weigh_inputs=routing.weigh_inputs,
+            max_routes=max_routes,
+            weigh_inputs=weigh_inputs,
         )
 
     def extra_repr(self) -> str:

@@ -93,6 +93,8 @@ class MoE(nn.Module):
             raise TypeError(f"the gate must return a moelab.Routing, got {type(routing).__name__}")
         if len(routing.demand) != self.num_experts:
             raise ValueError(f"the gate routes to {len(routing.demand)} experts but the layer has {self.num_experts}")
+        if admit := getattr(self.experts, "admit", None):  # sharded experts, whose exchange may have a capacity
+            routing = admit(routing)
         y = self.experts(x.reshape(-1, self.dim), routing).view(x.shape)
         if routing.identity_weight is not None:
             y = y + (routing.identity_weight.view(*x.shape[:-1], 1) * unpadded(x, mask)).to(y.dtype)

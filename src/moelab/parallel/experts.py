@@ -1,0 +1,202 @@
+"""Experts that are shared out among ranks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from moelab.gates.ids import tally
+from moelab.layers.experts import PARAMETERS, Experts
+from moelab.ops.operands import follow_autocast, in_one_dtype
+from moelab.parallel.dispatch import Dispatcher, Trip
+from moelab.parallel.exchange import broadcast, gather_counts, gather_objects
+from moelab.parallel.grid import Grid
+from moelab.parallel.hosts import Hosts, home_table
+from moelab.parallel.shadowing import Shadowing
+from moelab.routing import Routing
+
+Weights = dict[str, Tensor]  # by name, without the biases that are None
+
+
+class _Averaged(torch.autograd.Function):
+    """A parameter as the kernels take it, whose gradient is that of the mean of the ranks' losses.
+
+    Tokens bring their own rank's gradient, so an expert gets the sum over the ranks, where DDP and FSDP give
+    every other parameter the mean.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, num_ranks: int, replicas: dist.ProcessGroup | None) -> Tensor:
+        ctx.dtype, ctx.num_ranks, ctx.replicas = own.dtype, num_ranks, replicas
+        return follow_autocast(own).view_as(own)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.to(ctx.dtype, copy=True, memory_format=torch.contiguous_format)
+        if ctx.replicas is None:
+            return grad.div_(ctx.num_ranks), None, None
+        dist.all_reduce(grad.div_(ctx.num_ranks * ctx.replicas.size()), group=ctx.replicas)
+        return grad, None, None
+
+
+class ShardedExperts(Experts):
+    """`Experts` whose parameters are DTensors of the same shapes. Rank r of R owns the r-th E/R experts.
+
+    Attributes:
+        hosts: the ranks that run each expert; at first its owner alone.
+        decoder: if set, it serves `forward`.
+    """
+
+    def __init__(
+        self,
+        whole: Experts,
+        shards: dict[str, nn.Parameter],
+        grid: Grid,
+        dispatcher: Dispatcher,
+        shadowing: Shadowing | None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.activation, self.backend, self.block_size = whole.activation, whole.backend, whole.block_size
+        for name in PARAMETERS:
+            self.register_parameter(name, shards.get(name))
+        self.grid, self.dispatcher, self.shadowing = grid, dispatcher, shadowing
+        self.hosts = Hosts(home_table(self.group.size(), len(self.w1)), self.group.rank())
+        self.decoder: Callable[[Tensor, Routing], Tensor] | None = None
+        self._kept: tuple[object, Weights] | None = None
+        self.train(whole.training)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self.dispatcher.group
+
+    def admit(self, routing: Routing) -> Routing:
+        """`routing` without the routes that the exchange has no room for."""
+        if self.dispatcher.capacity is None or self.decoder is not None:
+            return routing
+        dropped = ~self.dispatcher.fitting(self.hosts.slots(routing.experts), self.hosts.each)
+        return replace(
+            routing,
+            experts=routing.experts.masked_fill(dropped, -1),
+            weights=routing.weights.masked_fill(dropped, 0),
+            chosen=routing.experts if routing.chosen is None else routing.chosen,
+        )
+
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        if self.decoder is not None:
+            return self.decoder(x, routing)
+        own = self._own()
+        x = in_one_dtype(x, *(own.get(name) for name in PARAMETERS))[0]  # type: ignore[arg-type]
+        run = partial(self._run, weigh_inputs=routing.weigh_inputs)
+        hosted, slots = self._hosted(own), self.hosts.slots(routing.experts)
+        shadows, num_local = self._shadows(slots, own["w1"].element_size())
+        local = None
+        if shadows:
+            local = shadow_numbers(slots, shadows)
+            slots = slots.masked_fill(local >= 0, -1)
+        trip = Trip(self.dispatcher, [x], slots, routing.weights, self.hosts.each, self.backend)
+        copies = {name: lend(weight, shadows, self.group) for name, weight in own.items()} if shadows else {}
+        trip.compute(lambda tokens, *routes: [run(hosted, *tokens, *routes)])
+        if local is None:
+            return trip.combine()[0]
+        at_home = run({name: wait() for name, wait in copies.items()}, x, local, routing.weights, num_local)
+        return trip.combine()[0] + at_home
+
+    def hosted(self) -> Callable[..., Tensor]:
+        """The experts that this rank runs, as a function of (x, slots, weights, max_routes, weigh_inputs)."""
+        return partial(self._run, self._hosted(self._own()))
+
+    def _own(self) -> Weights:
+        replicas = self.grid.replicas
+        averaged = replicas is None or replicas.size() == 1 or isinstance(self, FSDPModule)
+        group = None if replicas is None or averaged else replicas.get_group()
+        return {
+            name: _Averaged.apply(shard.to_local(), self.group.size(), group) for name, shard in self._shards().items()
+        }
+
+    def _shards(self) -> dict[str, Any]:
+        return {name: shard for name in PARAMETERS if (shard := getattr(self, name)) is not None}
+
+    def _hosted(self, own: Weights) -> Weights:
+        """Inference keeps what it fetched until a parameter changes. FSDP2's changes do not show."""
+        keep = not (self.training or torch.is_grad_enabled() or self.hosts.at_home or isinstance(self, FSDPModule))
+        versions = [shard.is_inference() or shard._version for shard in self._shards().values()]
+        key = (self.hosts, own["w1"].dtype, own["w1"].device, versions)
+        if keep and self._kept is not None and self._kept[0] == key:
+            return self._kept[1]
+        self._kept = None
+        pending = {name: self.hosts.fetch(weight, self.group, self.backend) for name, weight in own.items()}
+        hosted = {name: wait() for name, wait in pending.items()}
+        self._kept = (key, hosted) if keep else None
+        return hosted
+
+    def _shadows(self, ids: Tensor, element_size: int) -> tuple[list[int], int]:
+        """The experts that every rank copies for this call, and this rank's routes to them."""
+        if self.shadowing is None:
+            return [], 0
+        (num_experts, dim, _), shards = self.w2.shape, self._shards().values()
+        demand = gather_counts(tally(ids.flatten().long(), num_experts), self.group)
+        size = sum(shard.numel() for shard in shards) // num_experts
+        shadows = sorted(self.shadowing.choose(demand, dim, size, element_size))
+        return shadows, int(demand[self.group.rank(), shadows].sum())
+
+    def train(self, mode: bool = True) -> Self:
+        self._kept = None
+        return super().train(mode)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Each expert starts as `nn.Linear` would, from a seed that no sharding changes. It is a collective."""
+        if self.w1.is_meta:
+            return
+        seed = gather_objects(int(torch.randint(2**62, (), device="cpu")), self.grid.everyone)[0]
+        for number, (name, shard) in enumerate(self._shards().items()):
+            bound = getattr(self, f"w{name[1]}").shape[-1] ** -0.5
+            _draw_uniform(shard, bound, seed + number * len(shard))
+        self._kept = None
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Also take one process's whole tensors, of which each rank keeps its part."""
+        for name, shard in self._shards().items():
+            given = state.get(prefix + name)
+            if isinstance(given, Tensor) and not isinstance(given, DTensor) and given.shape == shard.shape:
+                state[prefix + name] = part_like(given.detach(), shard)
+        self._kept = None
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, ranks={self.group.size()}"
+
+
+def shadow_numbers(ids: Tensor, shadows: list[int]) -> Tensor:
+    """For each of `ids` its place in the sorted `shadows`, or -1."""
+    listed = torch.tensor(shadows, dtype=ids.dtype, device=ids.device)
+    return torch.where(torch.isin(ids, listed), torch.searchsorted(listed, ids.contiguous()), -1)
+
+
+def lend(own: Tensor, shadows: list[int], group: dist.ProcessGroup) -> Callable[[], Tensor]:
+    """From a parameter of this rank's experts [E/R, ...], that of the sorted `shadows`, on every rank."""
+    owners = [expert // len(own) for expert in shadows]
+    mine = [expert % len(own) for expert in shadows if expert // len(own) == group.rank()]
+    rows = own.index_select(0, torch.tensor(mine, dtype=torch.int64, device=own.device))
+    return broadcast(rows, [owners.count(rank) for rank in range(group.size())], group)
+
+
+def part_like(whole: Tensor, shard: DTensor) -> DTensor:
+    """`whole`, which every rank has, sharded as `shard` is."""
+    return distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
+
+
+def _draw_uniform(shard: DTensor, bound: float, seed: int) -> None:
+    """Fill `shard` [E, N, ...], which is split along its first two dimensions at most, expert e from `seed` + e."""
+    local, (num_experts, height) = shard.to_local(), shard.shape[:2]
+    numbers = part_like(torch.arange(num_experts * height, device=local.device).view(num_experts, height), shard)
+    generator = torch.Generator(local.device)
+    for part, rows in zip(local, numbers.to_local(), strict=True):
+        generator.manual_seed(seed + int(rows[0]) // height)
+        part.copy_(local.new_empty(shard.shape[1:]).uniform_(-bound, bound, generator=generator)[rows % height])

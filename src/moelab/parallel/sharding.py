@@ -1,0 +1,152 @@
+"""Making a model's layers expert-parallel."""
+
+import warnings
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from moelab.gates.gate import Gate
+from moelab.gates.ranks import Ranks
+from moelab.gates.reroute import NodeBudget, Swipe
+from moelab.layers.experts import Experts
+from moelab.layers.moe import MoE
+from moelab.parallel.dispatch import Dispatcher
+from moelab.parallel.exchange import check_same, gather_objects
+from moelab.parallel.experts import ShardedExperts
+from moelab.parallel.grid import Grid
+from moelab.parallel.hosts import Hosts, home_table
+from moelab.parallel.shadowing import Shadowing
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard_experts(
+    model: Model,
+    group_or_mesh: dist.ProcessGroup | DeviceMesh,
+    *,
+    capacity: int | None = None,
+    route_capacity: int | None = None,
+    ranks_per_step: int | None = None,
+    shadowing: Shadowing | None = None,
+    pool_losses: bool = True,
+) -> Model:
+    """Share out the experts of every `MoE` in `model`, in place, and return `model`. It is a collective.
+
+    The experts' gradients are then those of the mean of the ranks' losses, as under DDP and FSDP2.
+    Make the optimiser afterwards. If it raises, the model is unchanged.
+
+    Args:
+        model: an `MoE`, or a module that holds some. It may be on the meta device; if not, the experts
+            become those of the first rank.
+        group_or_mesh: the ranks that share the experts, or a 2-D mesh. Its dimension "ep", or else its last,
+            shares them, and the other holds replicas.
+        capacity: a rank sends every rank exactly so many rows, so that nothing is read on the host.
+            The routes of further tokens to that rank are dropped.
+        route_capacity: with `capacity`, the most routes from one rank to another, which sizes the experts'
+            buffers. By default K routes for each row.
+        ranks_per_step: exchange with so many ranks at a time, while computing what the last ones sent.
+        shadowing: copy the busiest experts to all ranks for a call, where this cost model says that it pays.
+        pool_losses: in training, compute the gates' losses over the tokens of all ranks, and not of each alone.
+    """
+    layers = _layers(model)
+    grid = Grid.of(group_or_mesh, next(iter(layers.values())).experts.w1.device)
+    sizes = [[list(weight.shape) for weight in layer.experts.parameters()] for layer in layers.values()]
+    for what, value in (
+        ("the experts' shapes", sizes),
+        ("the meta device", [layer.experts.w1.is_meta for layer in layers.values()]),
+        ("the options", repr((capacity, route_capacity, ranks_per_step, shadowing, pool_losses))),
+    ):
+        check_same(what, gather_objects(value, grid.everyone))
+    dispatcher = Dispatcher(grid.experts.get_group(), capacity, route_capacity, ranks_per_step)
+    if shadowing is not None and not isinstance(shadowing, Shadowing):
+        raise TypeError(f"shadowing must be a moelab.parallel.Shadowing or None, got {shadowing!r}")
+    if shadowing is not None and capacity is not None:
+        raise ValueError("shadowing reads the loads on the host, which a capacity is there to avoid; give one of them")
+    for name, layer in layers.items():
+        if layer.num_experts % grid.experts.size():
+            raise ValueError(f"{grid.experts.size()} ranks do not divide the {layer.num_experts} experts of {name}")
+    rerouters = [stage for name, layer in layers.items() for stage in _rerouters(name, layer, grid)]
+
+    # By identity, so that what was tied stays tied.
+    wholes = {layer.experts: None for layer in layers.values()}
+    shards = {weight: _shard(weight, grid) for weight in {w: None for whole in wholes for w in whole.parameters()}}
+    made = {
+        whole: ShardedExperts(whole, {n: shards[w] for n, w in whole.named_parameters()}, grid, dispatcher, shadowing)
+        for whole in wholes
+    }
+    for layer in layers.values():
+        layer.experts = made[layer.experts]
+        if pool_losses and isinstance(layer.gate, Gate):
+            layer.gate.pool = Ranks.of(grid.everyone)
+    for stage in rerouters:
+        stage.ranks = Ranks.of(dispatcher.group)
+    if grid.everyone.size() == dist.get_world_size():  # or DDP would leave the other ranks' replicas to drift apart
+        _hide_from_ddp(model)
+    return model
+
+
+def apply_placement(layer: MoE, placement: Tensor | None) -> None:
+    """Let the sharded `layer` run its experts where `placement`, bool [R, E], says; with None, at their owners.
+
+    Parameters stay with their owners, and results are unchanged. It is a collective.
+    """
+    if not isinstance(experts := getattr(layer, "experts", None), ShardedExperts):
+        raise TypeError(f"layer must be an MoE that shard_experts has sharded, got {type(layer).__name__}")
+    given = placement.tolist() if isinstance(placement, Tensor) else repr(placement)
+    placements = gather_objects(given, experts.group)
+    if others := [rank for rank, other in enumerate(placements) if other != placements[0]]:
+        raise ValueError(f"ranks {others} have another placement than rank 0; plan it from the summed load of all")
+    if placement is None:
+        placement = home_table(experts.group.size(), layer.num_experts)
+    elif experts.shadowing is not None:
+        raise ValueError("shadowing assumes that experts run at their owners; shard without it to apply a placement")
+    experts.hosts = Hosts.checked(placement, layer.num_experts, experts.group)
+
+
+def _layers(model: nn.Module) -> dict[str, MoE]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
+    if not layers:
+        raise ValueError(f"{type(model).__name__} holds no moelab.MoE")
+    for name, layer in layers.items():
+        if isinstance(layer.experts.w1, DTensor):
+            raise ValueError(f"the experts of {name} are already sharded; call shard_experts once, before FSDP2")
+        if type(layer.experts) is not Experts:
+            raise TypeError(f"the experts of {name} are {type(layer.experts).__name__}, which cannot be sharded")
+    return layers
+
+
+def _rerouters(name: str, layer: MoE, grid: Grid) -> list[Swipe | NodeBudget]:
+    """The stages whose virtual ranks are about to become real ones."""
+    stages = [stage for stage in layer.gate.modules() if isinstance(stage, Swipe | NodeBudget)]
+    virtual, size = [stage for stage in stages if stage.ranks.group is None], grid.experts.size()
+    for stage in virtual:
+        if stage.ranks.size != size:
+            warnings.warn(
+                f"the gate of {name} routes for {stage.ranks.size} virtual ranks and not for the {size} real ones; "
+                f"build it with num_ranks={size}",
+                stacklevel=4,
+            )
+    return [stage for stage in virtual if stage.ranks.size == size]
+
+
+def _shard(weight: nn.Parameter, grid: Grid) -> nn.Parameter:
+    whole, mesh = weight.detach(), grid.experts
+    if not whole.is_meta:
+        whole = whole.to(mesh.device_type, copy=True).contiguous()
+        dist.broadcast(whole, group=grid.everyone, group_src=0)
+    own = whole.chunk(mesh.size())[mesh.get_local_rank()].clone()
+    return nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), weight.requires_grad)
+
+
+def _hide_from_ddp(model: nn.Module) -> None:
+    """DDP would overwrite every rank's experts with the first rank's, and average unrelated gradients."""
+    owners = model.named_modules(remove_duplicate=False)
+    experts = [(prefix, module) for prefix, module in owners if isinstance(module, ShardedExperts)]
+    names = [f"{prefix}.{name}" for prefix, module in experts for name, _ in module.named_parameters()]
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    model._ddp_params_and_buffers_to_ignore = [*ignored, *names]  # type: ignore[assignment]
