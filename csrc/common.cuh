@@ -111,6 +111,16 @@ __device__ T warp_sum(T value) {
   return value;
 }
 
+// The sum over the lanes up to and including this one.
+template <typename T>
+__device__ T warp_running_sum(T value) {
+  for (int step = 1; step < kLanes; step *= 2) {
+    const T lower = __shfl_up_sync(kWholeWarp, value, step);
+    if (lane() >= step) value += lower;
+  }
+  return value;
+}
+
 // The bin that holds `position`, for bins that end at the rising `ends`; `num_bins` beyond the last.
 __device__ inline int bin_of(const int* ends, int num_bins, int64_t position) {
   int low = 0, high = num_bins;

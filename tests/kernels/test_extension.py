@@ -35,7 +35,8 @@ def test_each_kernel_in_csrc_has_an_example():
     registered = [
         line.split('"')[1] for code in build.sources().values() for line in code.splitlines() if "m.impl(" in line
     ]
-    assert sorted(registered) == sorted(examples("cpu"))
+    among_ranks = ["send_tokens", "receive_tokens", "send_results", "receive_results"]  # tests/parallel has theirs
+    assert sorted(registered) == sorted([*examples("cpu"), *among_ranks])
 
 
 @every_operator
