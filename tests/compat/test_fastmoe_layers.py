@@ -314,7 +314,7 @@ X, Small = torch.zeros(3, D), partial(fmoe.FMoETransformerMLP, E, D, H)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: Small(world_size=2), NotImplementedError, "world_size must be 1, got 2"),
+        (lambda: Small(world_size=2)(X), RuntimeError, "world_size=2 needs a process group"),
         (lambda: Small(activation=nn.ReLU), TypeError, "activation must be a module or a function"),
         (lambda: Small(gate=fmoe.NaiveGate(D, E, 1)), TypeError, "gate must be a class or a function"),
         (lambda: Small()(X.T), ValueError, r"\[\.\.\., 16\], got \[16, 3\]"),

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from moelab.checks import check_count, check_tensor
 from moelab.gates.ranks import Ranks
+from moelab.parallel.exchange import gather_counts
 
 _recorded: "dist.ProcessGroup | None" = None
 
 
-def ensure_comm(t: Tensor, comm: "dist.ProcessGroup | None") -> None:
+def ensure_comm(t: Tensor | None, comm: "dist.ProcessGroup | None") -> None:
     """Make `comm` the group of the calls that name none; None is the default group. `t` is unused."""
     global _recorded
     _recorded = Ranks.of(comm).group
@@ -30,7 +31,10 @@ def find_ranks(num_expert: int, world_size: int, group: "dist.ProcessGroup | Non
         raise RuntimeError(f"world_size={world_size} needs a process group, but torch.distributed is not initialised")
     ranks = Ranks.of(group)
     if ranks.size != world_size:
-        raise ValueError(f"world_size={world_size} but the group has {ranks.size} ranks; pass group= or ensure_comm it")
+        raise ValueError(
+            f"world_size={world_size} but the group has {ranks.size} ranks; "
+            "give a layer its moe_group=, and anything else its group= or ensure_comm"
+        )
     return ranks
 
 
@@ -46,18 +50,17 @@ def share(ranks: Ranks, like: Tensor, width: int, make_row: Callable[[], Tensor]
     check_tensor("the first argument", like)
     if ranks.group is None:
         return make_row().to(like.device, torch.int64)[None]
-    rank, fault = own_rank(ranks), None
-    table = like.new_zeros(ranks.size, width + 1, dtype=torch.int64)
+    row, fault = like.new_zeros(width + 1, dtype=torch.int64), None
     try:
-        table[rank, :-1] = make_row()
+        row[:-1] = make_row()
     except (TypeError, ValueError) as error:
-        table[rank, -1], fault = 1, error
-    dist.all_reduce(table, group=ranks.group)
+        row[-1], fault = 1, error
+    table = gather_counts(row, ranks.group)
     if fault is not None:
         raise fault
     if faulty := table[:, -1].nonzero()[:, 0].tolist():
         raise ValueError(f"ranks {faulty} of the group gave bad arguments; their errors name the cause")
-    return table[:, :-1]
+    return table[:, :-1].to(like.device)
 
 
 def received(table: Tensor, ranks: Ranks) -> Tensor:

@@ -5,9 +5,19 @@ from torch import Tensor
 
 from moelab.compat.fastmoe._comm import ensure_comm, find_ranks, get_moe_group, own_rank, received, share
 from moelab.compat.fastmoe._counts import count_ids
+from moelab.compat.fastmoe._rows import MOEGather, MOEScatter
 from moelab.compat.fastmoe._slices import AllGather, Slice
 
-__all__ = ["AllGather", "Slice", "count_by_gate", "ensure_comm", "get_moe_group", "prepare_forward"]
+__all__ = [
+    "AllGather",
+    "MOEGather",
+    "MOEScatter",
+    "Slice",
+    "count_by_gate",
+    "ensure_comm",
+    "get_moe_group",
+    "prepare_forward",
+]
 
 
 def count_by_gate(

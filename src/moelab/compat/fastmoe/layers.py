@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from moelab.checks import check_count, check_ids, check_tensor
-from moelab.compat.fastmoe.functions import AllGather, Slice, prepare_forward
-from moelab.compat.fastmoe.gates import NaiveGate
+from moelab.compat.fastmoe._crossing import Crossing
+from moelab.compat.fastmoe._mixing import ExpertFn, Mix, Nest, mix, num_rows, one_by_one, tie
+from moelab.compat.fastmoe.functions import AllGather, MOEGather, MOEScatter, Slice, ensure_comm, prepare_forward
+from moelab.compat.fastmoe.gates import FasterGate, NaiveGate
 from moelab.compat.fastmoe.linear import FMoELinear
 from moelab.gates.ranks import Ranks
 
 __all__ = ["FMoE", "FMoELinear", "mark_module_parallel_comm"]
 
-Nest = Any  # a tensor, or lists, tuples and dicts of tensors that have as many rows
 Factory = Callable[..., nn.Module]
 
 
@@ -29,16 +30,33 @@ def mark_module_parallel_comm(module: nn.Module, comm: str) -> None:
         parameter.dp_comm = comm  # type: ignore[attr-defined]
 
 
+def _fmoe_general_global_forward(
+    inp: Nest, gate: Tensor, expert_fn: ExpertFn, num_expert: int, world_size: int, **kwargs: Any
+) -> Nest:
+    """The unweighted output [T·K, ...] for each slot of the ids `gate` [T, K]; zero for -1. It is a collective.
+
+    Subclasses with a `forward` of their own import it. Of `kwargs`, only the modules `experts` are used.
+    """
+    slots, sent, received, counts, total = prepare_forward(gate, num_expert, world_size)
+    tokens = slots // (gate.shape[1] if gate.dim() == 2 else 1)
+    rows = tree_map(lambda leaf: MOEScatter.apply(leaf, tokens, sent, received, total, world_size), inp)
+    experts = kwargs.get("experts", getattr(expert_fn, "__self__", None))
+    outputs = tie(expert_fn(rows, counts), [*tree_leaves(rows), *_parameters_of(experts)])
+    return tree_map(lambda leaf: MOEGather.apply(leaf, slots, sent, received, gate.numel(), world_size), outputs)
+
+
 class FMoE(nn.Module):
     """Gate the tokens, run each one's experts, and add up their weighted outputs.
 
+    Above one rank a call is a collective, and so is its backward pass. Building it reads `FMOE_FASTER_*`.
+
     Args:
-        num_expert: the number of experts, unless `expert` is a list.
+        num_expert: the number of this rank's experts, unless `expert` is a list.
         d_model: the width that the gate and the experts are built for.
-        world_size: must be 1.
+        world_size: the ranks that share out the experts.
         mp_group: the old name of `slice_group`.
         slice_group: ranks that hold the same tokens. Each computes an equal part, and all get the whole.
-        moe_group: only stored.
+        moe_group: those ranks, by default all. The layer gives it to `ensure_comm`, for its gate.
         top_k: experts per token.
         gate: a class or function, called with (d_model, num_expert, world_size, top_k).
         expert: a function from `d_model` to a module that is called as (rows, count [1]), or a list of
@@ -73,7 +91,8 @@ class FMoE(nn.Module):
         for name, count in (("num_expert", num_expert), ("d_model", d_model), ("world_size", world_size)):
             check_count(name, count)
         if world_size > 1:
-            raise NotImplementedError(f"FMoE keeps all experts on one rank, so world_size must be 1, got {world_size}")
+            ensure_comm(None, moe_group)
+        self._crossing = Crossing(num_expert, d_model, world_size)
         self.num_expert, self.d_model, self.world_size, self.top_k = num_expert, d_model, world_size, top_k
         self.slice_group, self.moe_group = slice_group if mp_group is None else mp_group, moe_group
         self.slice_size = Ranks.of(self.slice_group).size
@@ -85,10 +104,14 @@ class FMoE(nn.Module):
             self.experts = nn.ModuleList(_factory("expert", factory)(d_model) for factory in factories)
         self.gate = _build_gate(_factory("gate", gate), (d_model, num_expert, world_size), top_k, gate_bias)
 
+    @property
+    def shadowed(self) -> list[int]:
+        """The experts that the last call shadowed."""
+        return list(self._crossing.shadows)
+
     def mark_parallel_comm(self, expert_dp_comm: str = "none") -> None:
-        experts = getattr(self, "experts", None) or []
-        for module in experts if isinstance(experts, list) else [experts]:
-            mark_module_parallel_comm(module, expert_dp_comm)
+        for parameter in self._expert_parameters():
+            parameter.dp_comm = expert_dp_comm  # type: ignore[attr-defined]
         mark_module_parallel_comm(self.gate, "gate")
 
     def expert_fn(self, inp: Nest, fwd_expert_count: Tensor) -> Nest:
@@ -97,23 +120,22 @@ class FMoE(nn.Module):
             raise ValueError("this FMoE has no experts: pass expert=, or set self.experts in a subclass")
         if self.experts_fused:
             return self.experts(inp, fwd_expert_count)
-        counts = torch.as_tensor(fwd_expert_count)
-        parts = tree_map(lambda rows: iter(rows.split(counts.tolist())), inp)
-        outputs = [self.expert_fn_single(tree_map(next, parts), count, j) for j, count in enumerate(counts.split(1))]
-        return tree_map(lambda *pieces: torch.cat(pieces), *outputs)
+        return one_by_one(self.expert_fn_single, inp, torch.as_tensor(fwd_expert_count))
 
     def expert_fn_single(self, inp: Nest, fwd_expert_count: Tensor, idx: int) -> Nest:
         return self.experts[idx](inp, fwd_expert_count)
 
     def forward(self, moe_inp: Nest) -> Nest:
         """[T, D] to [T, O], or a nest of such tensors if the gate and the experts take one."""
-        num_tokens = _num_rows("the input", moe_inp)
+        num_tokens = num_rows("the input", moe_inp)
         mask = self._token_mask(num_tokens)
+        if self.world_size > 1:
+            ensure_comm(None, self.moe_group)
         x = self._over_slices(Slice, moe_inp)
         ids, weights = self.gate(x)
         if self.gate_hook is not None:
             self.gate_hook(ids, weights, None)
-        ids, weights = _by_token(ids, weights, num_tokens // self.slice_size)
+        ids, weights = _by_token(ids, weights, num_tokens // self.slice_size, self.top_k)
         if mask is None:
             y = self._mix(x, ids, weights)
         else:
@@ -124,20 +146,26 @@ class FMoE(nn.Module):
 
     def _mix(self, x: Nest, ids: Tensor, weights: Tensor) -> Nest:
         """Σₖ weights[t, k]·expert(x[t]) over the filled slots of `ids` [T, K]."""
-        slots, _, _, counts, num_rows = prepare_forward(ids, self.num_expert, self.world_size)
-        routes = (slots // ids.shape[1], slots % ids.shape[1])
-        # A row for each slot: were a token's rows gathered from one, their gradients would be added atomically.
-        rows = tree_map(lambda tokens: tokens[:, None].expand(*ids.shape, *tokens.shape[1:])[routes], x)
-        outputs = self.expert_fn(rows, counts)
-        if (returned := _num_rows("the experts' output", outputs)) != num_rows:
-            raise ValueError(f"the experts took {num_rows} rows but returned {returned}")
+        if self.world_size == 1:
+            return self._mixer(None)(x, ids, weights, None)
+        # Whether the result has a gradient must not depend on which experts get rows.
+        weights = tie(weights, self._expert_parameters())
+        named = self.gate.shadowed if isinstance(self.gate, FasterGate) else None
+        return self._crossing(x, ids, weights, self._mixer, self._plain_experts(), named)
 
-        def combine(output: Tensor) -> Tensor:
-            scale = weights[routes].to(torch.promote_types(output.dtype, torch.float32))
-            terms = output * scale.view(-1, *[1] * (output.dim() - 1))
-            return terms.new_zeros(*ids.shape, *terms.shape[1:]).index_put(routes, terms).sum(1).to(output.dtype)
+    def _mixer(self, copies: Sequence[nn.Module] | None) -> Mix:
+        """`_mix` over this rank's experts alone, or over `copies` of shadowed ones."""
+        if copies is None:
+            return partial(mix, self.expert_fn, self.num_expert)
+        return partial(mix, partial(one_by_one, lambda rows, count, j: copies[j](rows, count)), len(copies))
 
-        return tree_map(combine, outputs)
+    def _plain_experts(self) -> list[nn.Module]:
+        """The experts, if all that `expert_fn` does is to call each on its rows; and else none."""
+        methods = [getattr(method, "__func__", None) for method in (self.expert_fn, self.expert_fn_single)]
+        return [] if self.experts_fused or methods != [FMoE.expert_fn, FMoE.expert_fn_single] else list(self.experts)
+
+    def _expert_parameters(self) -> Iterator[nn.Parameter]:
+        return _parameters_of(getattr(self, "experts", None))
 
     def _over_slices(self, function: type[torch.autograd.Function], nest: Nest) -> Nest:
         if self.slice_size == 1:
@@ -170,14 +198,14 @@ def _factory(name: str, factory: Factory) -> Factory:
 
 def _build_gate(factory: Factory, sizes: tuple[int, int, int], top_k: int, gate_bias: bool) -> nn.Module:
     """Options go by name where the gate has one for them, since `FasterGate`'s fourth argument is its node."""
-    names = _parameters(factory)
+    names = _arguments(factory)
     offered = {"top_k": top_k, "topk": top_k, "gate_bias": gate_bias}
     bound = getattr(factory, "keywords", {})  # by functools.partial
     options = {name: value for name, value in offered.items() if name in names and name not in bound}
     return factory(*sizes, **options) if names & {"top_k", "topk"} else factory(*sizes, top_k, **options)
 
 
-def _parameters(factory: Factory) -> set[str]:
+def _arguments(factory: Factory) -> set[str]:
     """The names that `factory` takes. A gate class is taken to hand its `**kwargs` to its parent."""
     while isinstance(factory, partial):
         factory = factory.func
@@ -191,20 +219,22 @@ def _parameters(factory: Factory) -> set[str]:
     return names
 
 
-def _num_rows(name: str, nest: Nest) -> int:
-    leaves = tree_leaves(nest)
-    for leaf in leaves:
-        check_tensor(f"each part of {name}", leaf)
-    if len({leaf.shape[:1] for leaf in leaves}) != 1 or leaves[0].dim() == 0:
-        raise ValueError(f"{name} must be tensors with as many rows, got {[list(leaf.shape) for leaf in leaves]}")
-    return len(leaves[0])
+def _parameters_of(experts: object) -> Iterator[nn.Parameter]:
+    for module in experts if isinstance(experts, list | tuple) else [experts]:
+        if isinstance(module, nn.Module):
+            yield from module.parameters()
 
 
-def _by_token(ids: Tensor, weights: Tensor, num_tokens: int) -> tuple[Tensor, Tensor]:
+def _by_token(ids: Tensor, weights: Tensor, num_tokens: int, top_k: int) -> tuple[Tensor, Tensor]:
     """A gate's results as [T, K]. Gates written for early FastMoE return flat ids and weights [T, 1, K]."""
     check_ids("the gate's ids", ids)
     check_tensor("the gate's weights", weights)
-    top_k = ids.shape[1] if ids.dim() == 2 else max(ids.numel() // max(num_tokens, 1), 1)
+    if ids.dim() == 2:
+        top_k = ids.shape[1]
+    elif num_tokens:
+        top_k = max(ids.numel() // num_tokens, 1)
+    elif weights.dim() > 1:  # a rank without tokens needs the K of the others
+        top_k = weights.shape[-1]
     if not ids.numel() == weights.numel() == num_tokens * top_k:
         raise ValueError(
             f"the gate must return ids and weights [{num_tokens}, K], got {list(ids.shape)} and {list(weights.shape)}"

@@ -1,6 +1,6 @@
 """`fmoe.transformer`: the feed-forward block, on moelab's fused kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moelab.checks import check_batch, check_tensor
+from moelab.compat.fastmoe._copies import customised
+from moelab.compat.fastmoe._mixing import Mix
 from moelab.compat.fastmoe.layers import FMoE
 from moelab.compat.fastmoe.linear import FMoELinear
 from moelab.ops import fused_moe
@@ -55,24 +57,20 @@ class FMoETransformerMLP(FMoE):
         check_batch("inp", inp, self.d_model, None, next(self.parameters(), inp).device)
         return super().forward(inp.reshape(-1, self.d_model)).reshape(inp.shape)
 
-    def _mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if (activation := self._fused_activation()) is None:
-            return super()._mix(x, ids, weights)
+    def _mixer(self, copies: Sequence[nn.Module] | None) -> Mix:
+        experts = copies or self._plain_experts()
+        kinds = {_kind(expert) for expert in experts}
+        if len(kinds) != 1 or (activation := kinds.pop()[0]) is None:
+            return super()._mixer(copies)
         # Programs and optimiser checkpoints expect each expert to own its parameters, so they are joined here.
         w1, b1, w2, b2 = (
-            torch.cat([getattr(getattr(expert, layer), name) for expert in self.experts])
+            torch.cat([getattr(getattr(expert, layer), name) for expert in experts])
             for layer in ("htoh4", "h4toh")
             for name in ("weight", "bias")
         )
-        return fused_moe(x.to(w1.dtype), w1, w2, ids, weights, b1=b1, b2=b2, activation=activation)
-
-    def _fused_activation(self) -> str | None:
-        """The kernels' name for what `expert_fn` computes; None if they have none, or the program has changed it."""
-        methods = [getattr(method, "__func__", None) for method in (self.expert_fn, self.expert_fn_single)]
-        if self.experts_fused or methods != [FMoE.expert_fn, FMoE.expert_fn_single]:
-            return None
-        kinds = {_kind(expert) for expert in self.experts}
-        return kinds.pop()[0] if len(kinds) == 1 else None
+        return lambda x, ids, weights, max_routes: fused_moe(
+            x.to(w1.dtype), w1, w2, ids, weights, b1=b1, b2=b2, activation=activation, max_routes=max_routes
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Also take the checkpoints of older FastMoE, where one `_Expert` holds all the experts."""
@@ -84,14 +82,9 @@ class FMoETransformerMLP(FMoE):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _customised(module: nn.Module) -> bool:
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(hooks) or "forward" in vars(module)
-
-
 def _kind(expert: nn.Module) -> tuple[str | None, int]:
     """The activation's name and the width of an expert that the kernels can stand in for."""
-    if type(expert) is not _Expert or any(map(_customised, expert.modules())):
+    if type(expert) is not _Expert or any(map(customised, expert.modules())):
         return None, 0
     if any(type(layer) is not FMoELinear or layer.bias is None for layer in (expert.htoh4, expert.h4toh)):
         return None, 0

@@ -1,10 +1,8 @@
 """FasterMoE's topology-aware gate (He et al. 2022, §4.3)."""
 
 import math
-import os
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,14 +10,13 @@ from torch import Tensor
 
 from moelab.checks import check_choice, check_count, check_number, check_tensor
 from moelab.compat.fastmoe._comm import find_ranks, get_moe_group, own_rank, share
+from moelab.compat.fastmoe.fastermoe.config import count_from_env, float_from_env
 from moelab.compat.fastmoe.gates import _stages
 from moelab.compat.fastmoe.gates.naive_gate import NaiveGate
 from moelab.gates.factor import Factor
 from moelab.gates.ids import tally
 from moelab.gates.ranks import Ranks
 from moelab.gates.reroute import limit_remote
-
-Number = TypeVar("Number", int, float)
 
 
 class FasterGate(NaiveGate):
@@ -38,6 +35,7 @@ class FasterGate(NaiveGate):
     Attributes:
         mask: bool [E], the experts of other nodes.
         ogn_ratio: the fraction.
+        shadowed: bool [E], the experts that the last call took for shadowed. A layer that shadows copies these.
     """
 
     def __init__(
@@ -64,11 +62,12 @@ class FasterGate(NaiveGate):
         last = math.ceil(world_size / per_node) - 1
         check_count(f"node_rank, with {world_size} ranks and {per_node} to a node,", node_rank, minimum=0, maximum=last)
         self.node_rank, self.ne_per_node = node_rank, per_node * n_expert
-        self.ogn_ratio = _setting("FMOE_TOPO_OUTGOING_FRACTION", 0.14)
+        self.ogn_ratio = float_from_env("FMOE_TOPO_OUTGOING_FRACTION", 0.14)
         check_number("FMOE_TOPO_OUTGOING_FRACTION", self.ogn_ratio)
         # Not a buffer: DistributedDataParallel would give every node the mask of the first.
         self.mask = torch.arange(self.tot_expert, device="cpu") // self.ne_per_node != node_rank
         self.rank_by, self.shadow_mask, self.policy_fn, self._given = rank_by, shadow_mask, policy_fn, Ranks.of(group)
+        self.shadowed = torch.zeros_like(self.mask)
 
     def forward(self, inp: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         scores = _stages.score(self.gate, self._tokens(inp))
@@ -85,19 +84,19 @@ class FasterGate(NaiveGate):
     def _local(self, ids: Tensor, d_model: int) -> Tensor:
         """bool [E], the experts that a route reaches without leaving the node."""
         self.mask = self.mask.to(ids.device)
-        local = ~self.mask
+        self.shadowed = torch.zeros_like(self.mask)
         if self.shadow_mask is not None:
-            local = local | self._shadowed("shadow_mask", self.shadow_mask)
+            self.shadowed |= self._as_mask("shadow_mask", self.shadow_mask)
         if self.policy_fn is not None:
             each, size = self.num_expert, self.world_size
             ranks = find_ranks(each, size, self._given.group)
             sent = share(ranks, ids, self.tot_expert, lambda: tally(ids.flatten(), self.tot_expert))
             sent = sent.contiguous().view(size, size, each)
             shadowed = self.policy_fn(sent, sent.transpose(0, 1).contiguous(), each, size, d_model, True)
-            local = local | self._shadowed("the result of policy_fn", shadowed)
-        return local
+            self.shadowed |= self._as_mask("the result of policy_fn", shadowed)
+        return ~self.mask | self.shadowed
 
-    def _shadowed(self, name: str, mask: Tensor) -> Tensor:
+    def _as_mask(self, name: str, mask: Tensor) -> Tensor:
         check_tensor(name, mask)
         if mask.dtype != torch.bool or mask.numel() not in (self.tot_expert, self.world_size):
             wanted = f"bool [{self.tot_expert}] or [{self.world_size}]"
@@ -118,14 +117,4 @@ def _build(
 
 
 def _ranks_per_node() -> int:
-    count = _setting("FMOE_TOPO_GPUS_PER_NODE", 8)
-    check_count("FMOE_TOPO_GPUS_PER_NODE", count)
-    return count
-
-
-def _setting(name: str, default: Number) -> Number:
-    text = os.environ.get(name, "")
-    try:
-        return type(default)(text) if text else default
-    except ValueError:
-        raise ValueError(f"{name} must be a number such as {default}, got {text!r}") from None
+    return count_from_env("FMOE_TOPO_GPUS_PER_NODE", 8)
