@@ -68,14 +68,12 @@ __device__ inline void publish(const Link& link, unsigned round) {
 }
 
 struct Watch {
-  int* faults;      // for each rank, in the host's memory
+  int* faults;      // for each rank, in the host's pinned memory
   int64_t* waited;  // nanoseconds for each rank, or null
   int64_t timeout;  // nanoseconds
 
   Watch(const Tensor& pinned, const std::optional<Tensor>& costs, int64_t timeout)
-      : waited(costs ? out<int64_t>(*costs) : nullptr), timeout(timeout) {
-    check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&faults), out<int>(pinned), 0));
-  }
+      : faults(out<int>(pinned)), waited(costs ? out<int64_t>(*costs) : nullptr), timeout(timeout) {}
 };
 
 __device__ inline int64_t nanoseconds() {

@@ -9,7 +9,7 @@ from torch import Tensor
 from moelab.checks import check_choice, check_count, check_ids, check_tensor
 from moelab.kernels.extension import low_latency as extension
 from moelab.kernels.reference.low_latency import FP8, GROUP, Delivery
-from moelab.parallel.low_latency.roll_call import PeerError
+from moelab.parallel.low_latency.roll_call import Breaker
 from moelab.parallel.low_latency.transports import Call, Collectives, Hook, Kernels
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -56,9 +56,8 @@ class Buffer:
 
     def __init__(self, transport: Kernels | Collectives, num_bytes: int, device: torch.device) -> None:
         self.transport, self.num_bytes, self.device = transport, num_bytes, device
-        self.rank, self.num_ranks = transport.rank, transport.num_ranks
+        self.rank, self.num_ranks, self._breaker = transport.rank, transport.num_ranks, Breaker()
         self._due: Hook | None = None
-        self._failure: tuple[str, list[int]] | None = None
 
     def dispatch(
         self,
@@ -174,16 +173,11 @@ class Buffer:
 
     def _receive(self, hook: Hook | None) -> None:
         """Run `hook` if it is due, and raise any failure that is known by now."""
-        if self._failure:
-            raise PeerError(f"the buffer is unusable, because {self._failure[0]}", self._failure[1])
-        try:
+        with self._breaker:
             if hook is not None and hook is self._due:
                 self._due = None
                 hook()
             self.transport.check()
-        except PeerError as error:
-            self._failure = str(error), error.ranks
-            raise
 
     def _checked_ids(self, ids: Tensor, num_tokens: int | str, max_tokens: int) -> Tensor:
         check_ids("the ids", ids)

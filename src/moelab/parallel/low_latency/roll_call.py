@@ -21,6 +21,21 @@ def named(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
+class Breaker:
+    """A context that, once a `PeerError` has passed through it, raises on every entry: the ranks are out of step."""
+
+    def __init__(self) -> None:
+        self._failure: tuple[str, list[int]] | None = None
+
+    def __enter__(self) -> None:
+        if self._failure:
+            raise PeerError(f"the buffer is unusable, because {self._failure[0]}", self._failure[1])
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, PeerError):
+            self._failure = str(error), error.ranks
+
+
 def missing(ranks: list[int], timeout: float) -> PeerError:
     return PeerError(f"{named(ranks)} did not arrive within {timeout:g} s: dead, or too late", ranks)
 

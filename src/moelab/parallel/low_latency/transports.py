@@ -44,6 +44,7 @@ class Kernels:
         self, rank: int, addresses: list[int], num_bytes: int, device: torch.device, timeout: float, owner: object
     ) -> None:
         self.rank, self.num_ranks, self.timeout, self._owner = rank, len(addresses), timeout, owner
+        self._device = device
         self.max_blocks = 4 * torch.cuda.get_device_properties(device).multi_processor_count
         slot_bytes = (num_bytes - extension.flag_bytes(self.num_ranks)) // (2 * extension.LINE) * extension.LINE
         state = torch.zeros(3, dtype=torch.int32, device=device)
@@ -76,8 +77,11 @@ class Kernels:
         )
 
     def check(self) -> None:
-        if not any(faults := self._faults.tolist()):
+        if not any(self._faults.tolist()):
             return
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize(self._device)  # the wait that failed may have more ranks to report
+        faults = self._faults.tolist()
         if late := [rank for rank, fault in enumerate(faults) if fault == extension.LATE]:
             raise missing(late, self.timeout)
         others = [rank for rank, fault in enumerate(faults) if fault == extension.DISAGREES]
@@ -101,7 +105,7 @@ class Collectives:
     def dispatch(
         self, call: Call, x: Tensor, ids: Tensor, delivery: Delivery, totals: Tensor | None, waited: Tensor | None
     ) -> Hook:
-        _refuse_capture(x)
+        refuse_capture(x)
         parcel = reference.send_tokens(x, ids, call.num_experts, self.num_ranks, call.fp8, call.round_scale)
         collect = self._post.send(repr(call), parcel)
         delivery.counts.fill_(-1)
@@ -123,7 +127,7 @@ class Collectives:
         y: Tensor,
         waited: Tensor | None,
     ) -> Hook:
-        _refuse_capture(x)
+        refuse_capture(x)
         collect = self._post.send(repr(call), reference.send_results(x, *handle, self.rank))
 
         def receive() -> None:
@@ -136,6 +140,6 @@ class Collectives:
         """A wait that fails raises at once."""
 
 
-def _refuse_capture(x: Tensor) -> None:
+def refuse_capture(x: Tensor) -> None:
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("a CUDA graph cannot capture the transport 'collectives', which reads counts on the host")
+        raise RuntimeError("a CUDA graph cannot capture an exchange over collectives, which reads counts on the host")
