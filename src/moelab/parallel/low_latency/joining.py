@@ -96,5 +96,5 @@ def _share_memory(group: dist.ProcessGroup, num_bytes: int, device: torch.device
         torch.cuda.synchronize()
         roll_call.meet("sharing memory")
         handle = symmetric.rendezvous(memory, group)
-    addresses = [memory.data_ptr()] if group.size() == 1 else list(handle.buffer_ptrs)  # type: ignore[attr-defined]
+    addresses = [memory.data_ptr()] if group.size() == 1 else list(handle.buffer_ptrs)
     return Kernels(group.rank(), addresses, num_bytes, device, roll_call.timeout, (memory, handle))
