@@ -15,7 +15,7 @@ endif
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: reproduce test lint lab publish ext env
+.PHONY: reproduce test test-nccl lint lab publish ext env
 
 reproduce: $(ENVIRONMENT)
 	$(PYTHON) -m moelab reproduce --profile $(PROFILE) $(NOTEBOOKS)
@@ -23,6 +23,11 @@ reproduce: $(ENVIRONMENT)
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8
 	$(PYTHON) -m moelab reproduce --profile smoke
+
+# The tests of several ranks, with a GPU for each. Those that need more GPUs than there are skip.
+test-nccl: $(ENVIRONMENT)
+	@$(PYTHON) -c "import sys, torch; sys.exit(torch.cuda.device_count() < 2 and 'test-nccl needs two GPUs or more')"
+	MOELAB_TEST_NCCL=1 $(PYTHON) -m pytest $$(grep -rl 'from processes import' tests --include 'test_*.py')
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .

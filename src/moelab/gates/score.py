@@ -157,9 +157,13 @@ class NoisySoftmax(Softmax):
         spread = (
             F.softplus(torch.zeros_like(logits) if x is None else F.linear(x, self.noise_weight.to(x.dtype))) + 0.01
         )
-        noise = spread * torch.randn_like(logits)
-        noisy = logits + noise
-        return Scores(logits, noisy.softmax(-1), exponents=noisy, noise=(noise, spread))
+        return noisy_scores(logits, spread)
+
+
+def noisy_scores(logits: Tensor, spread: Tensor) -> Scores:
+    noise = spread * torch.randn_like(logits)
+    noisy = logits + noise
+    return Scores(logits, noisy.softmax(-1), exponents=noisy, noise=(noise, spread))
 
 
 class Cosine(Score):

@@ -32,7 +32,7 @@ def save_checkpoint(
     """
     folder, tensors = Path(folder), State(model, optimizer).saved()
     state = _on_first_rank(lambda: _prepare(folder, extra))
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     _run(dcp.save, f"saving {folder}", tensors, checkpoint_id=state, planner=planner, no_dist=all_ranks() is None)
     _on_first_rank(lambda: _commit(state, extra))
 
@@ -54,7 +54,7 @@ def load_checkpoint(folder: str | Path, model: nn.Module, optimizer: Optimizer |
         raise ValueError(f"{folder} is damaged: its list of tensors cannot be read ({error!r})") from error
 
     def read(tensors: dict[str, Any]) -> None:
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         _run(dcp.load, f"loading {folder}", tensors, checkpoint_id=state, planner=planner, no_dist=True)
 
     State(model, optimizer).load(listed, read, folder)

@@ -8,7 +8,7 @@ from moelab.checks import check_count
 from moelab.compat.fastmoe.gates import _stages
 from moelab.compat.fastmoe.gates.base_gate import BaseGate
 from moelab.gates.balance import ImportanceLoss, LoadLoss
-from moelab.gates.score import Scores
+from moelab.gates.score import Scores, noisy_scores
 
 
 class NoisyGate(BaseGate):
@@ -39,7 +39,4 @@ class NoisyGate(BaseGate):
         logits = x @ self.w_gate.to(x.dtype)
         if not self.training:
             return Scores(logits, logits.softmax(-1), exponents=logits)
-        spread = F.softplus(x @ self.w_noise.to(x.dtype)) + self.noise_epsilon
-        noise = spread * torch.randn_like(logits)
-        noisy = logits + noise
-        return Scores(logits, noisy.softmax(-1), exponents=noisy, noise=(noise, spread))
+        return noisy_scores(logits, F.softplus(x @ self.w_noise.to(x.dtype)) + self.noise_epsilon)
