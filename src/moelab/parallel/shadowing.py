@@ -42,33 +42,33 @@ class Shadowing:
         route = 6 * expert_size / self.flops + 4 * dim * element_size / self.bandwidth
         transfer = expert_size * element_size / self.bandwidth
 
-        order, loads = _candidates(demand.long())
+        orders, peaks = _candidates(demand.long())
         # Every number of shadows is priced: where ranks tie for the largest load, the first shadow gains nothing.
-        costs = route * loads.amax(1).double() + 2 * transfer * torch.arange(len(loads), dtype=torch.float64)
-        return sorted(order[: int(costs.argmin())].tolist())
+        costs = route * peaks.double() + 2 * transfer * torch.arange(peaks.shape[1], device="cpu").double()
+        count, order = divmod(int(costs.T.argmin()), len(orders))
+        return sorted(orders[order, :count].tolist())
 
 
 def _candidates(demand: Tensor) -> tuple[Tensor, Tensor]:
-    """The experts [E] in the order to shadow them, and the ranks' loads [E + 1, R] with the first 0, 1, ... shadowed.
+    """Two orders [2, E] in which to shadow the experts, and the largest load [2, E + 1] with the first 0, 1, ... done.
 
-    Next comes the expert that draws the most routes from elsewhere to the rank that has the most left.
+    The paper's takes the busiest expert next. The other takes the one that draws the most routes from elsewhere to
+    the rank that has the most left, which is better where a rank is busy with several.
     """
     num_ranks, num_experts = demand.shape
-    experts = torch.arange(num_experts)
-    owners = experts // (num_experts // num_ranks)
-    totals = demand.sum(0)
+    experts = torch.arange(num_experts, device="cpu")
+    owners, totals = experts // (num_experts // num_ranks), demand.sum(0)
     start = totals.view(num_ranks, -1).sum(1)
 
     relief, places = (totals - demand[owners, experts]).view(num_ranks, -1).sort(dim=1, descending=True, stable=True)
-    left = start[:, None] - relief.cumsum(1) + relief
-    left.masked_fill_(relief == 0, -1)  # shadowing these moves nothing, so they must not stand before any that does
-    order = (
-        experts.view(num_ranks, -1).gather(1, places).flatten()[left.flatten().argsort(descending=True, stable=True)]
-    )
+    left = (start[:, None] - relief.cumsum(1) + relief).masked_fill(relief == 0, -1)
+    priorities = torch.stack([totals, left.scatter(1, places, left).flatten()])
+    orders = priorities.argsort(dim=1, descending=True, stable=True)
 
-    changes = demand.T[order]
-    changes[experts, owners[order]] -= totals[order]
-    return order, torch.cat([start[None], changes]).cumsum(0)
+    changes = demand.T.clone(memory_format=torch.contiguous_format)
+    changes[experts, owners] -= totals
+    peaks = changes[orders].cumsum_(1).add_(start).amax(2)
+    return orders, torch.cat([start.max().expand(2, 1), peaks], 1)
 
 
 def _check_demand(demand: Tensor) -> None:
