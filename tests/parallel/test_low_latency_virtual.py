@@ -382,3 +382,4 @@ def test_the_benchmark_counts_the_delivered_bytes(device):
     expected = {"dispatch": routes * 256, "dispatch, FP8": routes * 132, "combine": routes * 256}
     assert {row["operation"]: row["bytes"] for row in rows} == expected
     assert all(row["ratio"] == row["ms"] / row["copy_ms"] for row in rows)
+    assert all(row["ratio_to_copies"] == row["ms"] / row["copies_ms"] for row in rows)

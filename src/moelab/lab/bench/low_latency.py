@@ -46,7 +46,8 @@ def low_latency_rows(case: LowLatencyCase, device: torch.device) -> Iterator[Row
 
     `bytes` are those of the delivered rows: routes times the bytes of one, scales included. `copy_ms` is the time of
     one contiguous copy of as many, and `ratio` is `ms` over it. On a GPU both are replayed from CUDA graphs.
-    With a stream for each rank, the ranks overlap as real ones do; on one stream they take turns.
+    With a stream for each rank, the ranks overlap as real ones do; on one stream they take turns, and so do the
+    copies of `copies_ms` and `ratio_to_copies`: one for each rank, of its share of the bytes.
     """
     generator = torch.Generator(device).manual_seed(0)
     normal = partial(torch.randn, case.ranks, case.tokens, generator=generator, device=device)
@@ -75,17 +76,16 @@ def low_latency_rows(case: LowLatencyCase, device: torch.device) -> Iterator[Row
     layouts = [[torch.cuda.Stream(device) for _ in buffers], []] if on_kernels else [[]]
     for operation, (sends, row_bytes, read, expected, tolerance) in operations.items():
         source = torch.randint(256, (ids.numel() * row_bytes,), generator=generator, device=device, dtype=torch.uint8)
-        copy, _ = _repeated(partial(torch.empty_like(source).copy_, source), device.type == "cuda")
-        copy_ms = timed(copy, case.seconds, device, calls=_CALLS)["ms"]
+        copy_ms, copies_ms = (_copy_ms(source, parts, case.seconds) for parts in (1, case.ranks))
         for streams in layouts:
             call, results = _repeated(partial(phased, sends, streams), on_kernels)
             error = checked(operation, [torch.cat([read(each) for each in results])], [expected.float()], tolerance)
             row = {"operation": operation, "transport": buffers[0].transport.name, "streams": len(streams) or 1}
-            row |= {"bytes": source.numel(), "error": error, "copy_ms": copy_ms}
+            row |= {"bytes": source.numel(), "error": error, "copy_ms": copy_ms, "copies_ms": copies_ms}
             times = timed(call, case.seconds, device, calls=_CALLS)
             for buffer in buffers:
                 buffer.check()
-            yield row | times | {"ratio": times["ms"] / copy_ms}
+            yield row | times | {"ratio": times["ms"] / copy_ms, "ratio_to_copies": times["ms"] / copies_ms}
             del call, results
 
 
@@ -123,6 +123,12 @@ def _repeated(call: timing.Call, graph: bool) -> tuple[timing.Call, Any]:
     replay, result = timing.captured(repeat)
     replay()
     return replay, result
+
+
+def _copy_ms(source: Tensor, parts: int, seconds: float) -> float:
+    pairs = list(zip(torch.empty_like(source).chunk(parts), source.chunk(parts), strict=True))
+    copy, _ = _repeated(lambda: [target.copy_(part) for target, part in pairs], source.is_cuda)
+    return timed(copy, seconds, source.device, calls=_CALLS)["ms"]
 
 
 def _filled_rows(delivery: Delivery) -> Tensor:
