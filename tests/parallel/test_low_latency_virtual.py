@@ -295,6 +295,29 @@ def test_ranks_on_streams_of_their_own_keep_in_step_by_their_flags_alone(device)
         check_sums(sums, batches, shape)
 
 
+@pytest.mark.gpu
+def test_a_hook_that_is_called_on_another_stream_follows_its_send(make, device):
+    shape, side = SMALL._replace(ranks=1), torch.cuda.Stream()
+    (buffer,), rounds = make(shape), [draw(shape, device) for _ in range(3)]
+    torch.cuda.synchronize()
+    for batches in rounds:  # the first loads the kernels, which makes the streams wait
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**8)
+            got, hook = buffer.dispatch(*batches[0][:2], shape.max_tokens, shape.num_experts)
+        hook()
+        check_deliveries([got], batches)
+
+
+@pytest.mark.gpu
+def test_the_count_of_rounds_wraps_around(device):
+    buffers = make_ranks(SMALL, device, "kernels")
+    for buffer in buffers:
+        buffer.transport._link[1][0] = -4
+    for _ in range(4):
+        batches = draw(SMALL, device)
+        check_sums(combine(buffers, batches, dispatch(buffers, batches, SMALL)), batches, SMALL)
+
+
 @pytest.mark.parametrize("phase", ["dispatch", "combine"])
 def test_silent_ranks_are_named_and_nothing_passes_as_a_result(make, device, phase):
     buffers, batches = make(SMALL, timeout=0.05), draw(SMALL, device, full=True)

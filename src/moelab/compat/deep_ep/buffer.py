@@ -24,7 +24,7 @@ _NODE = 8  # ranks, as DeepEP assumes
 
 
 class Buffer:
-    """All ranks of `group` make it together. Every call runs on the current stream.
+    """All ranks of `group` make it together. Every call runs on the current stream, and its hook on the same.
 
     The arguments about queue pairs and NVLink, and `num_nvl_bytes`, have no effect. Three are not DeepEP's:
 

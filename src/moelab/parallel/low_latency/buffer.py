@@ -1,6 +1,7 @@
 """One rank's end of the exchange: checks, outputs and hooks."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -116,8 +117,8 @@ class Buffer:
             "dispatch", *sizes, x.dtype, bool(fp8), bool(fp8 and round_scale), compact_rows and int(compact_rows)
         )
         self._receive(self._due)
-        self._due = self.transport.dispatch(call, x.detach().contiguous(), ids, delivery, totals, waited)
-        return delivery, partial(self._receive, self._due)
+        receive = self.transport.dispatch(call, x.detach().contiguous(), ids, delivery, totals, waited)
+        return delivery, self._defer(receive)
 
     def combine(
         self,
@@ -161,8 +162,8 @@ class Buffer:
         call = Call("combine", max_tokens, width, num_experts, x.dtype)
         self._receive(self._due)
         handle, routes = (sources.contiguous(), ranges.contiguous()), (ids, weights.detach().contiguous())
-        self._due = self.transport.combine(call, x.detach().contiguous(), handle, routes, out.detach(), waited)
-        return out, partial(self._receive, self._due)
+        receive = self.transport.combine(call, x.detach().contiguous(), handle, routes, out.detach(), waited)
+        return out, self._defer(receive)
 
     def check(self) -> None:
         """Finish all calls so far, which makes the host wait, and raise `PeerError` if one of them failed."""
@@ -170,6 +171,22 @@ class Buffer:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         self._receive(None)
+
+    def _defer(self, receive: Hook) -> Hook:
+        """The hook. Wherever it is called, `receive` runs on the send's stream, and may write inference tensors."""
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        mode = torch.inference_mode if torch.is_inference_mode_enabled() else nullcontext
+
+        def due() -> None:
+            with mode():
+                if stream is None or (current := torch.cuda.current_stream(stream.device)) == stream:
+                    return receive()
+                with torch.cuda.stream(stream):
+                    receive()
+                current.wait_stream(stream)
+
+        self._due = due
+        return partial(self._receive, due)
 
     def _receive(self, hook: Hook | None) -> None:
         """Run `hook` if it is due, and raise any failure that is known by now."""
