@@ -13,7 +13,7 @@ from processes import NCCL, launch, rank_device
 
 from moelab.compat import deep_ep
 from moelab.compat.deep_ep import Buffer
-from moelab.parallel.low_latency import bytes_needed
+from moelab.parallel.low_latency import PeerError, bytes_needed
 
 pytestmark = pytest.mark.usefixtures("extension_loaded")
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -167,6 +167,16 @@ def an_event_orders_another_stream(transport):
 
 
 @case(LOW_LATENCY)
+def a_hook_may_leave_inference_mode_and_the_timeout_may_be_endless(transport):
+    buffer, (x, ids, weights) = make(transport, timeout=1e18), batches(7)[dist.get_rank()]
+    with torch.inference_mode():
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, M, E, use_fp8=False)
+        y, _, hook = buffer.low_latency_combine(run_experts(rows), ids, weights, handle, return_recv_hook=True)
+    hook()
+    check_combined(y, x, ids, weights)
+
+
+@case(LOW_LATENCY)
 def bad_calls_are_refused_and_leave_the_buffer_usable(transport):
     buffer, everyone = make(transport, explicitly_destroy=True), batches(4)
     x, ids, weights = everyone[buffer.rank]
@@ -279,6 +289,19 @@ def fp8_pairs_are_padded_to_the_worst_case(_):
     assert (y[:, 0].tolist(), nothing) == (buffer.get_dispatch_layout(ids, E)[3].sum(1).tolist(), None)
     with pytest.raises(ValueError, match=f"received {len(expected)} tokens, but has room for 1"):
         normal_dispatch(buffer, x, ids, weights, num_worst_tokens=1)
+
+
+@case(NORMAL)
+def ranks_that_mix_up_their_handles_name_each_other(_):
+    for method in ("dispatch", "combine"):
+        buffer, trips = Buffer(dist.group.WORLD), []
+        for count in (1, 2):
+            x, ids, weights = batches(0, [count] * 4, top_k=E)[buffer.rank]
+            rows, *_, handle, _ = normal_dispatch(buffer, x, torch.arange(E).to(ids).expand_as(ids), weights)
+            trips.append((x if method == "dispatch" else rows, handle))
+        with pytest.raises(PeerError, match="used another handle") as caught:
+            getattr(buffer, method)(*trips[buffer.rank == 0])
+        assert caught.value.ranks == ([0] if buffer.rank else list(range(1, buffer.group_size)))
 
 
 def run_cases(transport):

@@ -14,7 +14,7 @@ from moelab.checks import check_count, check_ids
 from moelab.kernels.reference.low_latency import FP8, Parcel
 from moelab.parallel.low_latency.buffer import DTYPES, check_experts, check_like
 from moelab.parallel.low_latency.post import Post
-from moelab.parallel.low_latency.roll_call import Breaker
+from moelab.parallel.low_latency.roll_call import Breaker, PeerError, named
 from moelab.parallel.low_latency.transports import refuse_capture
 
 
@@ -96,7 +96,9 @@ class NormalMode:
     def follow(self, parts: Sequence[Tensor], journey: Journey) -> list[Tensor]:
         """Dispatch other `parts` of the same tokens."""
         self._check_parts(parts, journey.in_rank)
-        return [_padded(part, journey.num_rows) for part in self._scatter(parts, journey.in_rank)[0]]
+        arrived, counts = self._scatter(parts, journey.in_rank)
+        self._check_counts(counts, journey.received)
+        return [_padded(part, journey.num_rows) for part in arrived]
 
     def combine(
         self, x: Tensor, journey: Journey, weights: Tensor | None, biases: Sequence[Tensor]
@@ -110,6 +112,7 @@ class NormalMode:
             check_like("a bias", bias, (num_tokens, x.shape[1]), [x.dtype], self._device)
         parts = [part[: sum(journey.received)] for part in (x, weights) if part is not None]
         arrived, counts = self._exchange("combine", parts, journey.received)
+        self._check_counts(counts, journey.in_rank.sum(0).tolist())
         sums = [part.new_zeros(num_tokens, part.shape[1], dtype=torch.float32) for part in parts]
         for bias in biases:
             sums[0] += bias.detach()
@@ -128,6 +131,12 @@ class NormalMode:
         call = f"{name} of {', '.join(f'{part.shape[1]} {part.dtype}' for part in parts)}"
         with self._breaker:
             return self._post.send(call, Parcel([part.detach() for part in parts], counts))(None)
+
+    def _check_counts(self, counts: list[int], expected: list[int]) -> None:
+        if others := [rank for rank in range(self._num_ranks) if counts[rank] != expected[rank]]:
+            with self._breaker:
+                sizes = f"{counts[others[0]]} rows came, and not {expected[others[0]]}"
+                raise PeerError(f"{named(others)} used another handle than rank {self._post.rank}: {sizes}", others)
 
     def _check_ids(self, ids: Tensor, num_tokens: int | str) -> None:
         check_ids("the ids", ids)

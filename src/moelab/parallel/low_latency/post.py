@@ -13,6 +13,8 @@ from torch import Tensor
 from moelab.kernels.reference.low_latency import Parcel
 from moelab.parallel.low_latency.roll_call import PeerError, RollCall, check_agreement, missing
 
+_SHORTEST_WAIT, _LONGEST_WAIT = 1e-3, 1e6  # seconds. To torch 0 ms means for ever, and centuries overflow.
+
 
 class Post(Protocol):
     rank: int
@@ -45,7 +47,7 @@ class GroupPost:
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         try:
             work = dist.all_to_all_single(arrived, rows, received, sent, self._group, async_op=True)
-            work.wait(timedelta(seconds=max(self._roll_call.timeout, 0.001)))  # 0 ms would mean for ever
+            work.wait(timedelta(seconds=min(max(self._roll_call.timeout, _SHORTEST_WAIT), _LONGEST_WAIT)))
         except RuntimeError as error:
             # Who does not come has died on the way. The others may first have to sit out their own wait.
             self._roll_call.meet("an all-to-all that failed", patience=2)
