@@ -64,6 +64,8 @@ def decode(transport):
     for name, options in LAYERS.items():
         found[name] = compare(*pair(**options), x)
     found["bfloat16"] = compare(*pair(dtype=torch.bfloat16), x.bfloat16())
+    with pytest.raises(TypeError, match=r"w1 is torch\.bfloat16 but x is torch\.float32"):
+        compare(*pair(3 * DIM, torch.bfloat16), tokens(3 * DIM))
     whole, sharded = pair()
     found["fp8"] = compare(whole, sharded, x, fp8=True)
     with torch.autocast(x.device.type, torch.bfloat16):

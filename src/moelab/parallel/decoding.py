@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from moelab.ops.operands import count_rows, follow_autocast, with_weighed_inputs
+from moelab.ops.operands import count_rows, in_one_dtype, with_weighed_inputs
 from moelab.parallel.experts import ShardedExperts
 from moelab.parallel.low_latency import bytes_needed, join
 from moelab.parallel.low_latency.joining import TIMEOUT
@@ -88,7 +88,8 @@ class LowLatency:
             receive()
             return y
 
-        x, weights = follow_autocast(x), routing.weights.float()
+        like = x.new_empty(0, dtype=layer.w1.dtype)  # the parameters themselves would be copied under autocast
+        x, weights = in_one_dtype(x, like, like, None, None)[0], routing.weights.float()
         slots = layer.hosts.slots(_within_bound(routing.experts, len(layer.w1), routing.max_routes))
         if not routing.weigh_inputs:
             return there_and_back(x, slots, weights)
