@@ -42,6 +42,7 @@ class Config:
     learning_rate: float = 6e-3
     eval_windows: int = 512
     traffic_ranks: int = 1
+    keep_routes: bool = False
     cuda_graph: bool = True
     seed: int = 0
 
@@ -51,7 +52,7 @@ class Config:
         for name in ("num_experts", "traffic_ranks"):
             check_count(name, getattr(self, name))
         check_count("seed", self.seed, minimum=0, maximum=2**32 - 1)
-        for name, kind in (("dense", bool), ("cuda_graph", bool), ("gate_options", Mapping)):
+        for name, kind in (("dense", bool), ("keep_routes", bool), ("cuda_graph", bool), ("gate_options", Mapping)):
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be a {kind.__name__}, got {getattr(self, name)!r}")
         if isinstance(self.gate, nn.Module) or not (isinstance(self.gate, str) or callable(self.gate)):

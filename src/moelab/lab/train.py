@@ -103,6 +103,8 @@ def _loop(stepper: Stepper, run: dict[str, Any], start: int, schedule: _Schedule
             if timed_step > start:  # the first stretch holds compilation
                 run["step_ms"].append(round(1e3 * (time.perf_counter() - timed_at) / (step - timed_step), 4))
             counts = count(observed.routes, stepper.config.traffic_ranks)
+            if step == steps and stepper.config.keep_routes:
+                counts["routes"] = [layer.served.T.tolist() for layer in observed.routes[-1]]
             run["history"].append({"step": step, "loss": loss, "aux_loss": aux_loss, **counts})
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             timed_step, timed_at = step, time.perf_counter()

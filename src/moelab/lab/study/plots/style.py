@@ -27,6 +27,9 @@ LABELS = {
     "drop_rate": "share of routes dropped",
     "padding": "share of rows that would be padding",
     "rise": "rise in held-out loss (millinats per token)",
+    "peak_load": "busiest rank's load / even load",
+    "between_nodes_mb": "MB between nodes",
+    "busiest_port_mb": "MB from the busiest rank",
     "step_ms": "step time (ms)",
 }
 

@@ -1,0 +1,72 @@
+"""Figures of expert parallelism: counted traffic, and modelled times."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from moelab.lab import metrics
+from moelab.lab.study.links import Calls
+from moelab.lab.study.plots.style import COLOURS, MARKERS, bar_places, new_panels, plain_log_ticks
+
+
+def links_and_load(calls: Calls) -> Figure:
+    """For each method, the first seed's last layer: the bytes on every link, and every rank's load."""
+    seed, layer = next(iter(calls))[1], max(key[2] for key in calls)
+    shown = {key[0]: call for key, call in calls.items() if key[1:] == (seed, layer)}
+    megabytes = {method: call.counted.step_bytes(call.sizes).numpy() / 1e6 for method, call in shown.items()}
+    figure, panels = new_panels(len(shown), 2, height=2.2, sharex=True, sharey="row")
+    maps, bars, top = panels[: len(shown)], panels[len(shown) :], np.max(list(megabytes.values()))
+    for index, (above, below, (method, call)) in enumerate(zip(maps, bars, shown.items(), strict=True)):
+        image = above.imshow(megabytes[method], vmin=0, vmax=top, cmap="viridis", aspect="auto")
+        above.set_title(method, fontsize="medium")
+        above.grid(False)
+        below.bar(range(len(call.counted.routes)), metrics.load(call.counted.routes.sum(0)), color=COLOURS[index])
+        below.axhline(1, color="#000000", linewidth=0.8)
+        below.set_xlabel("to rank")
+        below.locator_params(axis="x", integer=True)
+    maps[0].locator_params(axis="y", integer=True)
+    maps[0].set_ylabel("from rank")
+    bars[0].set_ylabel("routes / even load")
+    figure.colorbar(image, ax=maps, label="MB, both passes", pad=0.01)
+    return figure
+
+
+def model_checks(latencies: pd.DataFrame, speedups: pd.DataFrame) -> Figure:
+    figure, (left, right) = new_panels(2, height=3.6)
+    for index, (operation, own) in enumerate(latencies.groupby("operation", sort=False)):
+        own = own.droplevel("operation")
+        left.plot(own["published"], MARKERS[index], color=COLOURS[index], label=f"{operation}, published")
+        left.plot(own["modelled"], "--", color=COLOURS[index], label=f"{operation}, modelled")
+    left.set(title="DeepEP's latency, fitted at 8 GPUs only", ylabel="µs", ylim=(0, None))
+    _gpus(left, latencies)
+    for index, column in enumerate(("published", "modelled")):
+        places = bar_places(len(speedups), index, 2)
+        bars = right.bar(places, speedups[column], 0.4, color=("#999999", COLOURS[2])[index], label=column)
+        right.bar_label(bars, fmt="%.2f", fontsize="small")
+    right.set_xticks(range(len(speedups)), [f"{method}\n{ranks} GPUs" for ranks, method in speedups.index])
+    right.set(title="FasterMoE's speed-ups, modelled with our load", ylabel="speed-up over plain")
+    for axes in (left, right):
+        axes.legend(frameon=False, fontsize="small")
+    return figure
+
+
+def step_times(times: pd.DataFrame) -> Figure:
+    figure, panels = new_panels(2, height=3.8, sharey=True)
+    titles = {"in_turn": "modelled: exchange and compute in turn", "pipelined": "modelled: pipelined"}
+    for axes, (column, title) in zip(panels, titles.items(), strict=True):
+        for index, (method, own) in enumerate(times[column].groupby("method", sort=False)):
+            axes.plot(own.droplevel("method"), color=COLOURS[index], marker=MARKERS[index], label=method)
+        axes.set(title=title, yscale="log")
+        plain_log_ticks(axes)
+        _gpus(axes, times)
+    panels[0].set_ylabel("one layer, both passes (ms)")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    return figure
+
+
+def _gpus(axes: Axes, table: pd.DataFrame) -> None:
+    counts = list(table.index.unique("ranks"))
+    axes.set(xlabel="GPUs", xscale="log")
+    axes.set_xticks(counts, map(str, counts))
+    axes.minorticks_off()
