@@ -64,6 +64,8 @@ def all_layouts(folder):
     parallel.load_checkpoint(folder / "pending", layer := pending(9))
     with pytest.raises(ValueError, match="extra must be a mapping that JSON can hold"):
         parallel.save_checkpoint(folder / "pending", layer, extra={"x": torch.ones(1)} if dist.get_rank() == 0 else {})
+    with pytest.raises(ValueError, match=r"must save one model, but only one of ranks 0 and 2 has 1\.experts"):
+        parallel.save_checkpoint(folder / "pending", torch.nn.Sequential(*[layer] * (1 + dist.get_rank() // 2)))
     return found | {"pending": int(layer.gate.pending_demand.sum()), "w1": whole(layer.experts.w1)}
 
 

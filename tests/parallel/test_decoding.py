@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import weakref
 from dataclasses import replace
 from functools import cache
 
@@ -103,6 +104,15 @@ def decode(transport):
                 x.copy_(tokens(seed=seed))
                 graph.replay()
                 found["graph"].append(error(y, narrow(x).output))
+        with LowLatency(sharded, M, transport=transport):
+            sharded(x)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                y = sharded(x).output
+            fetched = [weakref.ref(weight) for weight in sharded.experts._kept[1].values()]
+            sharded.eval()
+            assert all(weight() is not None for weight in fetched)
+            graph.replay()
+            found["graph"].append(error(y, whole(x).output))
     return found
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import signal
 from contextlib import contextmanager
 from unittest import mock
@@ -13,14 +14,14 @@ from oracle import TOLERANCE, relative_error
 from processes import launch, rank_device
 from sharded import DTYPE, Case, D, E, Model, assert_near, build, mesh_of, whole
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 
 import moelab
 from moelab import parallel
 from moelab.gates.pooling import nth_largest
-from moelab.parallel import exchange
+from moelab.parallel import exchange, grid
 
 pytestmark = pytest.mark.xdist_group("sharding")
 R, T = 4, 24
@@ -237,6 +238,47 @@ def test_ranks_that_started_apart_get_the_first_ones_experts_and_ddp_leaves_them
 
 
 @on_ranks
+def test_ddp_is_refused_where_it_would_average_wrongly():
+    mesh, ddp = mesh_of((2, 2)), nn.parallel.DistributedDataParallel
+    for sharded_over, options in (
+        (mesh, {"process_group": mesh.get_group("dp")}),
+        (mesh["ep"], {"device_mesh": mesh["dp"]}),
+    ):
+        with pytest.raises(ValueError, match=r"DDP averages over ranks \[., .\], but the experts serve"):
+            ddp(parallel.shard_experts(build(Case()), sharded_over), **options)(tokens())
+    with pytest.raises(ValueError, match="call shard_experts before it"):
+        parallel.shard_experts(ddp(build(Case())), mesh)
+    for model in (parallel.shard_experts(build(Case()), mesh["ep"]), nn.Sequential(layers()[1])):
+        with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+            ddp(model)
+
+
+@on_ranks
+def test_a_rank_loads_its_own_state_dict_and_refuses_anothers():
+    sharded, rank = layers()[1], dist.get_rank()
+    saved = exchange.gather_objects(pickle.dumps(sharded.state_dict()), None)
+    sharded.load_state_dict(pickle.loads(saved[rank]))
+    with pytest.raises(RuntimeError, match=r"experts\.w1 holds only the experts of place"):
+        sharded.load_state_dict(pickle.loads(saved[rank - 1]))
+
+
+@on_ranks
+def test_a_groups_back_ends_say_where_the_experts_go():
+    for backends, wanted in (
+        ("cuda:nccl", ["cuda", "cuda", "cuda"]),
+        ("cpu:gloo,cuda:nccl", ["cpu", "cuda", "cuda"]),
+        ("cpu:gloo,cuda:gloo", ["cpu", "cpu", "cuda"]),
+    ):
+        with (
+            mock.patch.object(dist, "get_backend_config", return_value=backends),
+            mock.patch.object(DeviceMesh, "from_group", return_value=mesh_of((R,))) as made,
+        ):
+            for device in ("cpu", "meta", "cuda"):
+                grid.Grid.of(dist.group.WORLD, torch.device(device))
+        assert [call.args[1] for call in made.call_args_list] == wanted
+
+
+@on_ranks
 def test_fsdp_splits_few_experts_by_row_and_routes_in_fp32_under_mixed_precision():
     layer = moelab.MoE(D, 8, 2, top_k=2).to(rank_device()).bfloat16().float()
     model = parallel.shard_experts(nn.Sequential(copy.deepcopy(layer)), mesh_of((2, 2)))
@@ -309,6 +351,8 @@ def test_bad_arguments_raise_on_every_rank_and_change_nothing():
             parallel.shard_experts(model, group, **options)
     with pytest.raises(ValueError, match="must agree on the experts' shapes"):
         parallel.shard_experts(moelab.MoE(D, 8 + rank, E).to(rank_device()), group)
+    with pytest.raises(ValueError, match=r"must rise along each dimension of the mesh, got \[\[0, 1\], \[3, 2\]\]"):
+        parallel.shard_experts(model, DeviceMesh(rank_device().type, [[0, 1], [3, 2]]))
     with pytest.raises(ValueError, match="call shard_experts first"):
         parallel.fully_shard(model)
     assert all(weight is before[name] for name, weight in model.named_parameters())
@@ -339,6 +383,8 @@ def test_misuse_without_ranks_is_named():
         parallel.shard_experts(nn.Linear(2, 2), None)
     with pytest.raises(TypeError, match="that shard_experts has sharded"):
         parallel.apply_placement(layer, None)
+    with pytest.raises(TypeError, match=r"each parameter must be a .*tuple"):
+        parallel.parameter_groups(layer.named_parameters())
     with pytest.raises(TypeError, match="QuantizedExperts, which cannot be sharded"):
         parallel.shard_experts(moelab.quantize(layer), None)
 

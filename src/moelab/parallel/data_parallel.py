@@ -12,6 +12,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from moelab.checks import check_tensor
 from moelab.parallel.experts import ShardedExperts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,6 +46,7 @@ def fully_shard(model: Model, blocks: Iterable[nn.Module] = (), **options: Any) 
 def _by_layout(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     found = defaultdict(list)
     for tensor in tensors:
+        check_tensor("each parameter", tensor)
         found[(tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None].append(tensor)
     return list(found.values())
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from moelab.gates.ids import tally
 from moelab.layers.experts import PARAMETERS, Experts
@@ -69,6 +70,7 @@ class ShardedExperts(Experts):
         self.hosts = Hosts(home_table(self.group.size(), len(self.w1)), self.group.rank())
         self.decoder: Callable[[Tensor, Routing], Tensor] | None = None
         self._kept: tuple[object, Weights] | None = None
+        self._captured: list[object] = []  # what CUDA graphs read, which must never be freed
         self.train(whole.training)
 
     @property
@@ -90,6 +92,7 @@ class ShardedExperts(Experts):
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         if self.decoder is not None:
             return self.decoder(x, routing)
+        _check_ddp(self.grid.everyone)
         own = self._own()
         x = in_one_dtype(x, *(own.get(name) for name in PARAMETERS))[0]  # type: ignore[arg-type]
         run = partial(self._run, weigh_inputs=routing.weigh_inputs)
@@ -127,12 +130,15 @@ class ShardedExperts(Experts):
         keep = not (self.training or torch.is_grad_enabled() or self.hosts.at_home or isinstance(self, FSDPModule))
         versions = [shard.is_inference() or shard._version for shard in self._shards().values()]
         key = (self.hosts, own["w1"].dtype, own["w1"].device, versions)
+        capturing = own["w1"].is_cuda and torch.cuda.is_current_stream_capturing()
         if keep and self._kept is not None and self._kept[0] == key:
+            if capturing and not any(held is self._kept for held in self._captured):
+                self._captured.append(self._kept)
             return self._kept[1]
         self._kept = None
         pending = {name: self.hosts.fetch(weight, self.group, self.backend) for name, weight in own.items()}
         hosted = {name: wait() for name, wait in pending.items()}
-        self._kept = (key, hosted) if keep else None
+        self._kept = (key, hosted) if keep and not capturing else None  # a capture fills nothing
         return hosted
 
     def _shadows(self, ids: Tensor, element_size: int) -> tuple[list[int], int]:
@@ -164,13 +170,32 @@ class ShardedExperts(Experts):
         """Also take one process's whole tensors, of which each rank keeps its part."""
         for name, shard in self._shards().items():
             given = state.get(prefix + name)
-            if isinstance(given, Tensor) and not isinstance(given, DTensor) and given.shape == shard.shape:
+            if isinstance(given, DTensor):
+                if (saver := given.device_mesh.get_coordinate()) != (own := shard.device_mesh.get_coordinate()):
+                    raise RuntimeError(
+                        f"{prefix}{name} holds only the experts of place {saver} in its mesh, but this rank is at "
+                        f"{own}; save on all ranks, with moelab.parallel.save_checkpoint"
+                    )
+            elif isinstance(given, Tensor) and given.shape == shard.shape:
                 state[prefix + name] = part_like(given.detach(), shard)
         self._kept = None
         super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, ranks={self.group.size()}"
+
+
+def _check_ddp(everyone: dist.ProcessGroup) -> None:
+    """Over a mesh's "dp" alone, DDP would let the other parameters drift apart without a word."""
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if ddp is None or ddp.process_group is everyone or not torch.is_grad_enabled():
+        return
+    given, wanted = (sorted(dist.get_process_group_ranks(group)) for group in (ddp.process_group, everyone))
+    if given != wanted:
+        raise ValueError(
+            f"DDP averages over ranks {given}, but the experts serve the tokens of ranks {wanted}; "
+            "give shard_experts the whole mesh, and leave DDP its default group"
+        )
 
 
 def shadow_numbers(ids: Tensor, shadows: list[int]) -> Tensor:

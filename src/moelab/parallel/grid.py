@@ -25,11 +25,16 @@ class Grid:
     def of(cls, group_or_mesh: dist.ProcessGroup | DeviceMesh, device: torch.device) -> Self:
         """`device` is where the model is, which a group does not say."""
         if isinstance(mesh := group_or_mesh, dist.ProcessGroup):
-            on_gpu = device.type == "cuda" or (device.type == "meta" and "nccl" in dist.get_backend(mesh))
-            mesh = DeviceMesh.from_group(mesh, "cuda" if on_gpu or dist.get_backend(mesh) == "nccl" else "cpu")
+            backends = dist.get_backend_config(mesh)  # get_backend says "undefined" where torch chose
+            may_move = device.type == "meta" or "cpu:" not in backends
+            on_gpu = device.type == "cuda" or (may_move and "nccl" in backends)
+            mesh = DeviceMesh.from_group(mesh, "cuda" if on_gpu else "cpu")
         if not isinstance(mesh, DeviceMesh) or mesh.get_coordinate() is None:
             hint = "" if dist.is_initialized() else "; torch.distributed is not initialised"
             raise TypeError(f"group_or_mesh must be a process group or a mesh that holds this rank, got {mesh!r}{hint}")
+        # A group numbers its ranks in rising order, and a checkpoint by their places in the mesh.
+        if any((mesh.mesh.diff(dim=dim) < 0).any() for dim in range(mesh.ndim)):
+            raise ValueError(f"the ranks must rise along each dimension of the mesh, got {mesh.mesh.tolist()}")
         if mesh.ndim == 1:
             return cls(mesh, None, mesh.get_group())
         if mesh.ndim > 2:

@@ -109,6 +109,8 @@ def apply_placement(layer: MoE, placement: Tensor | None) -> None:
 def _layers(model: nn.Module) -> dict[str, MoE]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise ValueError("DistributedDataParallel already holds the model's parameters; call shard_experts before it")
     layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
     if not layers:
         raise ValueError(f"{type(model).__name__} holds no moelab.MoE")

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from moelab.gates.counting import Counter
 from moelab.gates.ranks import all_ranks
+from moelab.parallel.exchange import gather_objects
 from moelab.parallel.experts import part_like
 
 # These say what a group holds and how this machine steps it, and not what a step computes.
@@ -49,10 +50,15 @@ class State:
     def saved(self) -> dict[str, Any]:
         """A collective: what the gates have counted since their last update is summed over the ranks."""
         state = self._of_model()
-        for name, value in self.entries.items():
-            if all_ranks() is not None and any(value is count for count in self.counts):
-                state[self.keys[name]] = total = value.to(next(self.model.buffers(), value).device, copy=True)
-                dist.all_reduce(total)
+        if all_ranks() is not None:
+            counts = {id(count) for count in self.counts}
+            own = {self.keys[name]: v.cpu() if id(v) in counts else None for name, v in self.entries.items()}
+            ranks = gather_objects(own, None)
+            for rank, other in enumerate(ranks):
+                if odd := sorted(other.keys() ^ ranks[0].keys()):
+                    name = odd[0].removeprefix("model/")
+                    raise ValueError(f"all ranks must save one model, but only one of ranks 0 and {rank} has {name}")
+            state |= {key: sum(other[key] for other in ranks) for key, count in own.items() if count is not None}
         for group in self.groups:
             settings = {key: _plain(value) for key, value in group.items() if key not in _NOT_SETTINGS}
             for parameter in group["params"]:
