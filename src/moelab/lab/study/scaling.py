@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from moelab.checks import check_count
 from moelab.lab import metrics
 from moelab.lab.cost_model import Cluster, StepTime
 from moelab.lab.sweep import Runs
@@ -86,6 +87,20 @@ def budgeted(demand: Tensor, budget: float, ranks_per_node: int) -> Tensor:
     leaving, staying = ((demand * part).sum(1, keepdim=True) for part in (far, ~far))
     refused = (leaving - budget).clamp(min=0)
     return demand * torch.where(far, 1 - refused / leaving, 1 + refused / staying)
+
+
+def check_layer(layer: Mapping[str, int], ranks: Sequence[int]) -> None:
+    """Refuse what `step_times` could not model, before anything is trained for it."""
+    if set(layer) != set(names := ("dim", "hidden_dim", "num_experts", "tokens")):
+        raise ValueError(f"layer must have {', '.join(names)} and nothing else, got {list(layer)}")
+    for name, size in layer.items():
+        check_count(name, size)
+    if not ranks:
+        raise ValueError("give at least one number of GPUs")
+    for count in ranks:
+        check_count("a number of GPUs", count)
+        if layer["num_experts"] % count:
+            raise ValueError(f"{count} GPUs do not divide the layer's {layer['num_experts']} experts")
 
 
 def step_times(
