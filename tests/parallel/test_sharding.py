@@ -322,6 +322,17 @@ def test_unpooled_losses_are_each_ranks_own_and_need_no_collective():
 
 
 @on_ranks
+def test_a_loss_over_all_ranks_compiles_whole_and_a_sharded_layer_in_parts():
+    for layer, fullgraph in zip(layers(options={"balance_scope": "global"}), (True, False), strict=True):
+        found = []
+        for module in (copy.deepcopy(layer), torch.compile(layer, fullgraph=fullgraph, backend="aot_eager")):
+            y, aux_loss, _ = module(tokens(T + dist.get_rank()))
+            (y.square().mean() + aux_loss).backward()
+            found.append([y, aux_loss, *(whole(weight.grad) for weight in module.parameters())])
+        assert_near(*found)
+
+
+@on_ranks
 def test_the_pooled_quantile_is_exact():
     for dtype in (torch.float32, torch.float64):
         values = (torch.randn(3, 10, dtype=dtype) * torch.tensor([[1e-30], [1], [1e30]])).to(rank_device())

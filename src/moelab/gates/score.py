@@ -62,7 +62,8 @@ class Scores:
         """The mean [N] of `per_token` [T, N] over the pool's real tokens; 0 if there are none."""
         if self.pool is not None:
             sums = self.total(torch.cat([self.real(per_token).sum(0).double(), self.num_real[None]]))
-            return (sums[:-1] / sums[-1].clamp(min=1)).to(torch.result_type(per_token, 1.0))
+            dtype = per_token.dtype if per_token.is_floating_point() else torch.float32
+            return (sums[:-1] / sums[-1].clamp(min=1)).to(dtype)
         count = max(len(per_token), 1) if self.mask is None else self.mask.sum().clamp(min=1)
         return self.real(per_token).sum(0) / count
 

@@ -32,7 +32,8 @@ def links_and_load(calls: Calls) -> Figure:
     return figure
 
 
-def model_checks(latencies: pd.DataFrame, speedups: pd.DataFrame) -> Figure:
+def model_checks(latencies: pd.DataFrame, speedups: dict[str, pd.DataFrame]) -> Figure:
+    """`speedups` has a table for each arm whose load was modelled."""
     figure, (left, right) = new_panels(2, height=3.6)
     for index, (operation, own) in enumerate(latencies.groupby("operation", sort=False)):
         own = own.droplevel("operation")
@@ -40,12 +41,14 @@ def model_checks(latencies: pd.DataFrame, speedups: pd.DataFrame) -> Figure:
         left.plot(own["modelled"], "--", color=COLOURS[index], label=f"{operation}, modelled")
     left.set(title="DeepEP's latency, fitted at 8 GPUs only", ylabel="µs", ylim=(0, None))
     _gpus(left, latencies)
-    for index, column in enumerate(("published", "modelled")):
-        places = bar_places(len(speedups), index, 2)
-        bars = right.bar(places, speedups[column], 0.4, color=("#999999", COLOURS[2])[index], label=column)
-        right.bar_label(bars, fmt="%.2f", fontsize="small")
-    right.set_xticks(range(len(speedups)), [f"{method}\n{ranks} GPUs" for ranks, method in speedups.index])
-    right.set(title="FasterMoE's speed-ups, modelled with our load", ylabel="speed-up over plain")
+    published = next(iter(speedups.values()))["published"]
+    heights = {"published": published} | {f"modelled, {arm}": table["modelled"] for arm, table in speedups.items()}
+    for index, ((label, own), colour) in enumerate(zip(heights.items(), ["#999999", *COLOURS], strict=False)):
+        bars = right.bar(bar_places(len(own), index, len(heights)), own, 0.8 / len(heights), color=colour, label=label)
+        right.bar_label(bars, fmt="%.2f", fontsize="x-small")
+    right.set_xticks(range(len(published)), [f"{method}\n{ranks} GPUs" for ranks, method in published.index])
+    right.set(title="FasterMoE's speed-ups, modelled with our gates' load", ylabel="speed-up")
+    right.margins(y=0.3)
     for axes in (left, right):
         axes.legend(frameon=False, fontsize="small")
     return figure
