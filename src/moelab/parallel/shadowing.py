@@ -10,6 +10,8 @@ from torch import Tensor
 
 from moelab.checks import check_count, check_ids, check_number
 
+_MOVES = 3  # of the local search; few, since the device waits for it on every call
+
 
 @dataclass(frozen=True)
 class Shadowing:
@@ -42,33 +44,60 @@ class Shadowing:
         route = 6 * expert_size / self.flops + 4 * dim * element_size / self.bandwidth
         transfer = expert_size * element_size / self.bandwidth
 
-        orders, peaks = _candidates(demand.long())
+        with torch.device("cpu"):  # whatever the default device
+            return _Search(demand.long(), 2 * transfer / route).best().nonzero()[:, 0].tolist()
+
+
+class _Search:
+    """For the set of shadows, bool [E], with the lowest cost in routes: the largest load, and `price` a shadow."""
+
+    def __init__(self, demand: Tensor, price: float) -> None:
+        (num_ranks, num_experts), self.price = demand.shape, price
+        self.experts, self.totals = torch.arange(num_experts), demand.sum(0)
+        self.by_owner, owners = self.experts.view(num_ranks, -1), self.experts // (num_experts // num_ranks)
+        self.start, self.siblings = self.totals[self.by_owner].sum(1), self.by_owner[owners]
+        self.changes = demand.T.clone(memory_format=torch.contiguous_format)  # [E, R]: what a shadow does to the loads
+        self.changes[self.experts, owners] -= self.totals
+        self.relief = -self.changes[self.experts, owners]
+
+    def best(self) -> Tensor:
+        chosen = self._greedy()
+        for _ in range(_MOVES):
+            if (better := self._neighbour(chosen)) is None:
+                break
+            chosen = better
+        return chosen
+
+    def _cost(self, loads: Tensor, count: Tensor) -> Tensor:
+        return loads.amax(-1).double() + self.price * count.double()
+
+    def _greedy(self) -> Tensor:
+        """The best start of two orders.
+
+        The paper's takes the busiest expert next. The other takes the one that draws the most routes from elsewhere
+        to the rank that has the most left, which is better where a rank is busy with several.
+        """
+        relief, places = self.relief[self.by_owner].sort(dim=1, descending=True, stable=True)
+        left = (self.start[:, None] - relief.cumsum(1) + relief).masked_fill(relief == 0, -1)
+        priorities = torch.stack([self.totals, left.scatter(1, places, left).flatten()])
+        orders = priorities.argsort(dim=1, descending=True, stable=True)
         # Every number of shadows is priced: where ranks tie for the largest load, the first shadow gains nothing.
-        costs = route * peaks.double() + 2 * transfer * torch.arange(peaks.shape[1], device="cpu").double()
-        count, order = divmod(int(costs.T.argmin()), len(orders))
-        return sorted(orders[order, :count].tolist())
+        costs = self._cost(self.changes[orders].cumsum_(1).add_(self.start), self.experts + 1)
+        last, order = divmod(int(costs.T.argmin()), len(orders))
+        return torch.isin(self.experts, orders[order, : last + 1]) & (costs.min() < self.start.max())
 
-
-def _candidates(demand: Tensor) -> tuple[Tensor, Tensor]:
-    """Two orders [2, E] in which to shadow the experts, and the largest load [2, E + 1] with the first 0, 1, ... done.
-
-    The paper's takes the busiest expert next. The other takes the one that draws the most routes from elsewhere to
-    the rank that has the most left, which is better where a rank is busy with several.
-    """
-    num_ranks, num_experts = demand.shape
-    experts = torch.arange(num_experts, device="cpu")
-    owners, totals = experts // (num_experts // num_ranks), demand.sum(0)
-    start = totals.view(num_ranks, -1).sum(1)
-
-    relief, places = (totals - demand[owners, experts]).view(num_ranks, -1).sort(dim=1, descending=True, stable=True)
-    left = (start[:, None] - relief.cumsum(1) + relief).masked_fill(relief == 0, -1)
-    priorities = torch.stack([totals, left.scatter(1, places, left).flatten()])
-    orders = priorities.argsort(dim=1, descending=True, stable=True)
-
-    changes = demand.T.clone(memory_format=torch.contiguous_format)
-    changes[experts, owners] -= totals
-    peaks = changes[orders].cumsum_(1).add_(start).amax(2)
-    return orders, torch.cat([start.max().expand(2, 1), peaks], 1)
+    def _neighbour(self, chosen: Tensor) -> Tensor | None:
+        """The best set with one expert more, one fewer, or another of the same owner, if it is cheaper."""
+        held, signs = self.experts[chosen], 1 - 2 * chosen.long()
+        loads, count = self.start + self.changes[held].sum(0), chosen.sum()
+        rows, columns = (~chosen[self.siblings[held]]).nonzero().T
+        out, into = held[rows], self.siblings[held[rows], columns]
+        flips = self._cost(loads + signs[:, None] * self.changes, count + signs)
+        costs = torch.cat([flips, self._cost(loads - self.changes[out] + self.changes[into], count)])
+        if costs.min() >= self._cost(loads, count):
+            return None
+        moves = torch.stack([torch.cat([self.experts, out]), torch.cat([self.experts, into])], 1)
+        return chosen ^ torch.isin(self.experts, moves[costs.argmin()])
 
 
 def _check_demand(demand: Tensor) -> None:
