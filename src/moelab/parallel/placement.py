@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_choice, check_count, check_tensor
+from moelab.parallel.hosts import home_table
 from moelab.parallel.matching import best_matching
 
 _TOTAL = 2**30  # of the loads, so that sums of squares fit int64
@@ -38,10 +39,10 @@ def place_experts(
 
 def _across_nodes(load: Tensor, num_ranks: int, spare: int, num_groups: int, num_nodes: int, move: bool) -> Tensor:
     num_experts = len(load)
-    homes, slots = _plain(num_ranks, num_experts), min(num_experts // num_ranks + spare, num_experts // num_nodes)
+    homes, slots = home_table(num_ranks, num_experts), min(num_experts // num_ranks + spare, num_experts // num_nodes)
 
     # Even nodes need not give even ranks, so the groups are also tried where they are.
-    divisions = [_plain(num_nodes, num_groups)]
+    divisions = [home_table(num_nodes, num_groups)]
     if move and num_nodes > 1:
         divisions.append(_place(load.view(num_groups, -1).sum(1), divisions[0], num_groups // num_nodes, move))
     tables = [homes]
@@ -172,10 +173,6 @@ def _spread(load: Tensor, hosts: Tensor) -> Tensor:
 def _lightest(loads: Tensor, among: Tensor, count: int) -> Tensor:
     order = loads.argsort(stable=True)
     return order[among[order]][:count]
-
-
-def _plain(num_ranks: int, num_experts: int) -> Tensor:
-    return torch.arange(num_experts) // (num_experts // num_ranks) == torch.arange(num_ranks)[:, None]
 
 
 def _whole(load: Tensor) -> Tensor:

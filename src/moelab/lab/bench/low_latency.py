@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.checks import check_count
 from moelab.kernels.reference.low_latency import GROUP, Delivery
 from moelab.lab.bench import timing
-from moelab.lab.bench.cases import SIZES
+from moelab.lab.bench.cases import SIZES, token_counts
 from moelab.lab.bench.records import Row, checked, timed
 from moelab.parallel.low_latency import Buffer, bytes_needed, virtual_ranks
 
@@ -35,9 +34,7 @@ class LowLatencyCase:
 def cases(profile: str, tokens: Iterable[int] | None = None) -> list[LowLatencyCase]:
     """The profile's shape at each of `tokens` a rank; None takes its own count."""
     ranks, own, *sizes = SHAPES[profile]
-    counts = list(dict.fromkeys(tokens or [own]))
-    for count in counts:
-        check_count("tokens", count)
+    counts = token_counts(profile, tokens or [own])
     return [LowLatencyCase(ranks, count, sizes[0], sizes[1], sizes[2], SIZES[profile].seconds / 3) for count in counts]
 
 

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moelab.checks import check_count, check_ids
+from moelab.gates.ids import tally
 from moelab.kernels.reference.low_latency import FP8, Parcel
+from moelab.parallel.dispatch import routes_by_rank
 from moelab.parallel.low_latency.buffer import DTYPES, check_experts, check_like
 from moelab.parallel.low_latency.post import Post
 from moelab.parallel.low_latency.roll_call import Breaker, PeerError, named
@@ -36,11 +38,9 @@ class NormalMode:
         """From `ids` [T, K]: int32 [E] the routes to each expert, and bool [T, R] the ranks that need each token."""
         self._check_ids(ids, "T")
         check_experts(num_experts, self._num_ranks)
-        ids = torch.where((ids >= 0) & (ids < num_experts), ids, num_experts).long()
-        counts = ids.new_zeros(num_experts + 1).index_add_(0, ids.flatten(), torch.ones_like(ids).flatten())
-        in_rank = ids.new_zeros(len(ids), self._num_ranks + 1, dtype=torch.bool)
-        in_rank.scatter_(1, ids // (num_experts // self._num_ranks), True)
-        return counts[:-1].int(), in_rank[:, :-1].contiguous()
+        ids = torch.where((ids >= 0) & (ids < num_experts), ids, -1).long()
+        routes = routes_by_rank(ids, num_experts // self._num_ranks, self._num_ranks)
+        return tally(ids.flatten(), num_experts).int(), routes > 0
 
     def dispatch(
         self,
