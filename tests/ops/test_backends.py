@@ -1,7 +1,7 @@
 import subprocess
 import sys
 from functools import cache
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
@@ -39,7 +39,7 @@ def hopper(monkeypatch):
     monkeypatch.setattr(backends, "_has_triton", lambda: True)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    for name in ("_load_extension", "extension_obstacle"):
+    for name in ("_too_old", "_load_extension", "extension_obstacle"):
         monkeypatch.setattr(backends, name, cache(getattr(backends, name).__wrapped__))
     return torch.device("cuda", 0)
 
@@ -75,13 +75,26 @@ def test_cuda_refuses_the_cpu():
         moelab.MoE(8, 8, 4, backend="cuda")(torch.randn(3, 8))
 
 
-def test_an_old_card_gets_the_reference(monkeypatch):
-    monkeypatch.setattr(backends, "_has_triton", lambda: True)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_an_old_card_gets_the_reference(hopper, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    assert backends.resolve_backend("auto", torch.device("cuda", 0), torch.float16) == "reference"
+    assert backends.resolve_backend("auto", hopper, torch.float16) == "reference"
     with pytest.raises(RuntimeError, match="cuda:0 is sm_75"):
-        backends.resolve_backend("triton", torch.device("cuda", 0), torch.float16)
+        backends.resolve_backend("triton", hopper, torch.float16)
+
+
+def test_kernels_run_without_autocast_and_leave_it_on(device):
+    with torch.autocast(device.type, torch.float16):
+        with backends.running_on(device):
+            assert not torch.is_autocast_enabled(device.type)
+        assert torch.is_autocast_enabled(device.type)
+
+
+@pytest.mark.parametrize(("current", "switches"), [(0, 1), (1, 0)])
+def test_kernels_switch_to_their_card_only_from_another(current, switches, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "device", switch := MagicMock())
+    with backends.running_on(torch.device("cuda", 1)):
+        assert switch.return_value.__enter__.call_count == switches
 
 
 def test_the_layer_trains_with_torch_alone():

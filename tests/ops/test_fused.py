@@ -210,6 +210,8 @@ def test_a_second_derivative_is_refused(case):
         ({"b1": torch.ones(4, 32, device="meta")}, ValueError, "b1 is on meta but x is on cpu"),
         ({"activation": "tanh"}, ValueError, "unknown activation 'tanh'; choose from swiglu"),
         ({"max_routes": -1}, ValueError, "max_routes must be at least 0, got -1"),
+        ({"chunk_tokens": 0}, ValueError, "chunk_tokens must be at least 1, got 0"),
+        ({"chunk_tokens": 2.5}, TypeError, "chunk_tokens must be an integer, got 2.5"),
         ({"backend": "fast"}, ValueError, "unknown backend 'fast'; choose from auto"),
     ],
 )

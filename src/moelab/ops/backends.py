@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -42,6 +42,7 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return _too_old(device)
 
 
+@cache
 def _too_old(device: torch.device) -> str | None:
     major, minor = torch.cuda.get_device_capability(device)
     return f"its kernels need sm_80 or newer, and {device} is sm_{major}{minor}" if major < 8 else None
@@ -100,7 +101,12 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
 
 
 def load_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return import_module(f"moelab.kernels.{resolve_backend(backend, device, dtype)}")
+    return _import_kernels(resolve_backend(backend, device, dtype))
+
+
+@cache
+def _import_kernels(backend: str) -> ModuleType:
+    return import_module(f"moelab.kernels.{backend}")
 
 
 def index_kernels(backend: str, device: torch.device) -> ModuleType:
@@ -108,9 +114,15 @@ def index_kernels(backend: str, device: torch.device) -> ModuleType:
     return extension if uses_extension(backend, device) else indices
 
 
+def running_on(device: torch.device) -> AbstractContextManager[None]:
+    """Triton launches on the current device, and the dtypes are already chosen. Usually there is nothing to switch."""
+    kind = device.type
+    elsewhere = kind == "cuda" and device.index != torch.cuda.current_device()
+    return _switched_to(device) if elsewhere or torch.is_autocast_enabled(kind) else nullcontext()
+
+
 @contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current device, and the dtypes are already chosen."""
+def _switched_to(device: torch.device) -> Iterator[None]:
     with (
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         torch.autocast(device.type, enabled=False),

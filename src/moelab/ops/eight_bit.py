@@ -12,6 +12,7 @@ from moelab.kernels.activations import ACTIVATIONS
 from moelab.kernels.schemes import LARGEST, Scales, Scheme, count_blocks, weight_scale_shape
 from moelab.ops.backends import check_backend, load_kernels, resolve_backend, running_on
 from moelab.ops.operands import FLOATS, check_kinds, check_shapes, count_rows, follow_autocast, with_weighed_inputs
+from moelab.ops.plain import is_plain, wants_grad
 
 DEEPEST = 2**17 - 1  # int8 products that int32 can sum
 
@@ -56,9 +57,8 @@ def fused_moe_8bit(
 
     def run(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         tensors = x.contiguous(), weights.contiguous(), experts.contiguous(), w1, w2, *fixed
-        # Going through the dispatcher costs as much as a launch, so a plain call does not.
-        tracked = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
-        call: Any = _operator if tracked or x.is_meta or torch.compiler.is_compiling() else _forward
+        plain = is_plain(x, weights, experts, w1, w2, *fixed) and not wants_grad(x, weights)
+        call: Any = _forward if plain else _operator
         return call(*tensors, blocked, activation, backend, num_rows, dtype, eps)
 
     weights = weights.float()
@@ -70,7 +70,7 @@ def quantize_rows(x: Tensor, scheme: Scheme, eps: float = 0.0, backend: str = "a
     check_rows(x, scheme.dtype)
     check_number("eps", eps)
     rows = x.detach().reshape(-1, x.shape[-1]).contiguous()
-    call: Any = _quantize_operator if x.is_meta or torch.compiler.is_compiling() else _quantize
+    call: Any = _quantize if is_plain(rows) else _quantize_operator
     values, scales = call(rows, *scheme, float(eps), backend)
     return values.view(x.shape), scales.view(*x.shape[:-1], scales.shape[1])
 

@@ -1,11 +1,15 @@
 """`fused_moe`, the public call."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from moelab.ops.backends import check_backend
+from moelab.ops.chunks import check_chunk_tokens, in_chunks
 from moelab.ops.operands import check_kinds, check_shapes, count_rows, in_one_dtype, with_weighed_inputs
-from moelab.ops.passes import forward
+from moelab.ops.passes import compute_output, forward
+from moelab.ops.plain import is_plain, wants_grad
 
 
 def fused_moe(
@@ -21,6 +25,7 @@ def fused_moe(
     backend: str = "auto",
     max_routes: int | None = None,
     weigh_inputs: bool = False,
+    chunk_tokens: int | None = None,
 ) -> Tensor:
     """y[t] = Σₖ weights[t, k]·(w2[e]·activation(w1[e]·x[t] + b1[e]) + b2[e]), with e = experts[t, k].
 
@@ -39,6 +44,8 @@ def fused_moe(
         max_routes: a bound on the filled slots, which then sizes the buffers in place of T·K. Should there
             be more, the last in order of expert and token are treated as empty.
         weigh_inputs: apply each weight to the expert's input, as Llama 4 does, instead of its output.
+        chunk_tokens: when no gradient is wanted, take at most so many tokens at a time, so that no buffer but
+            the output grows with T. `max_routes` then bounds each chunk's filled slots, as a bound on all does.
 
     Returns:
         [T, O] in the dtype of `x`.
@@ -47,13 +54,28 @@ def fused_moe(
     given = check_shapes(x, w1, w2, experts, weights, b1, b2, activation)
     check_kinds(given)
     num_rows = count_rows(experts, max_routes)
+    check_chunk_tokens(chunk_tokens)
+    keep = wants_grad(x, w1, w2, weights, b1, b2)
+
+    if chunk_tokens is not None and not keep and x.shape[0] > chunk_tokens:
+        _, w1, w2, b1, b2 = in_one_dtype(x[:0], w1, w2, b1, b2)  # autocast casts these once, and the tokens by chunks
+        whole = partial(
+            fused_moe,
+            b1=b1,
+            b2=b2,
+            activation=activation,
+            backend=backend,
+            max_routes=max_routes,
+            weigh_inputs=weigh_inputs,
+        )
+        return in_chunks(lambda x, *routes: whole(x, w1, w2, *routes), x, experts, weights, chunk_tokens)
 
     x, w1, w2, b1, b2 = in_one_dtype(x, w1, w2, b1, b2)
-    weights = weights.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
-    keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given.values())
+    weights = (weights.double() if x.dtype == torch.float64 else weights.float()).contiguous()
 
     def run(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        x, experts = x.contiguous(), experts.contiguous()
-        return forward(x, w1, w2, experts, weights, b1, b2, activation, backend, num_rows, keep)[0]
+        tensors = x.contiguous(), w1, w2, experts.contiguous(), weights, b1, b2
+        call = compute_output if not keep and is_plain(*tensors) else forward
+        return call(*tensors, activation, backend, num_rows, keep)[0]
 
-    return with_weighed_inputs(run, x, experts, weights, len(w1)) if weigh_inputs else run(x, experts, weights)
+    return with_weighed_inputs(run, x, experts, weights, w1.shape[0]) if weigh_inputs else run(x, experts, weights)

@@ -10,6 +10,8 @@ from moelab.kernels.activations import find_activation
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_ROUTES = 2**30
+_RANKS = {"x": 2, "w1": 3, "w2": 3, "experts": 2, "weights": 2, "b1": 2, "b2": 2}
+_KINDS: dict[str, tuple[torch.dtype, ...]] = {"experts": (torch.int32, torch.int64)}
 
 
 def count_rows(experts: Tensor, max_routes: int | None) -> int:
@@ -28,10 +30,13 @@ def with_weighed_inputs(
     return outputs.unflatten(0, experts.shape).sum(1, dtype=x.dtype)
 
 
+def _under_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def follow_autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device))
+    if _under_autocast(tensor) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return tensor
 
 
@@ -39,8 +44,10 @@ def in_one_dtype(
     x: Tensor, w1: Tensor, w2: Tensor, b1: Tensor | None, b2: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """The same after autocast, when all must have the dtype of `x`. The biases become contiguous."""
-    x, w1, w2 = follow_autocast(x), follow_autocast(w1), follow_autocast(w2)
-    b1, b2 = (None if bias is None else follow_autocast(bias).contiguous() for bias in (b1, b2))
+    if _under_autocast(x):
+        x, w1, w2 = follow_autocast(x), follow_autocast(w1), follow_autocast(w2)
+    b1 = None if b1 is None else follow_autocast(b1).contiguous()
+    b2 = None if b2 is None else follow_autocast(b2).contiguous()
     for name, tensor in (("w1", w1), ("w2", w2), ("b1", b1), ("b2", b2)):
         if tensor is not None and tensor.dtype != x.dtype:
             raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; cast one of them or use autocast")
@@ -59,29 +66,29 @@ def check_shapes(
 ) -> dict[str, Tensor]:
     """The shapes must be those of `fused_moe`. Returns the tensors by name."""
     given = {"x": x, "w1": w1, "w2": w2, "experts": experts, "weights": weights}
-    given |= {name: bias for name, bias in (("b1", b1), ("b2", b2)) if bias is not None}
-    ranks = {"w1": 3, "w2": 3}
-    for name, tensor in given.items():
-        check_tensor(name, tensor)
-        if tensor.dim() != ranks.get(name, 2):
-            raise ValueError(f"{name} must have {ranks.get(name, 2)} dimensions, got shape {list(tensor.shape)}")
+    if b1 is not None:
+        given["b1"] = b1
+    if b2 is not None:
+        given["b2"] = b2
+    for name, operand in given.items():
+        check_tensor(name, operand)
+        if operand.ndim != _RANKS[name]:
+            raise ValueError(f"{name} must have {_RANKS[name]} dimensions, got shape {list(operand.shape)}")
 
     (num_tokens, dim), (num_experts, out_dim, hidden_dim) = x.shape, w2.shape
     top_k, parts = experts.shape[1], find_activation(activation).parts
     if min(num_experts, dim, hidden_dim, out_dim) < 1:
         raise ValueError(f"w1 and w2 must not be empty, got {list(w1.shape)} and {list(w2.shape)}")
-    pre = "2I" if parts == 2 else "I"
-    expected = {
-        "w1": (f"E, {pre}, D", [num_experts, parts * hidden_dim, dim]),
-        "b1": (f"E, {pre}", [num_experts, parts * hidden_dim]),
-        "b2": ("E, O", [num_experts, out_dim]),
-        "experts": ("T, K", [num_tokens, top_k]),
-        "weights": ("T, K", [num_tokens, top_k]),
-    }
-    for name, (letters, shape) in expected.items():
-        if name in given and list(given[name].shape) != shape:
+    for name, tensor, letters, shape in (
+        ("w1", w1, "E, 2I, D" if parts == 2 else "E, I, D", (num_experts, parts * hidden_dim, dim)),
+        ("b1", b1, "E, 2I" if parts == 2 else "E, I", (num_experts, parts * hidden_dim)),
+        ("b2", b2, "E, O", (num_experts, out_dim)),
+        ("experts", experts, "T, K", (num_tokens, top_k)),
+        ("weights", weights, "T, K", (num_tokens, top_k)),
+    ):
+        if tensor is not None and tensor.shape != shape:
             raise ValueError(
-                f"{name} must be [{letters}] = {shape}, got {list(given[name].shape)} "
+                f"{name} must be [{letters}] = {list(shape)}, got {list(tensor.shape)} "
                 f"(x is {list(x.shape)}, w2 is {list(w2.shape)}, activation is {activation!r})"
             )
     if num_tokens * top_k > _MAX_ROUTES:
@@ -91,10 +98,10 @@ def check_shapes(
 
 def check_kinds(given: dict[str, Tensor], special: dict[str, tuple[torch.dtype, ...]] | None = None) -> None:
     """All are on the device of `x`, and floating unless they are ids or `special` names their dtypes."""
-    kinds = {"experts": (torch.int32, torch.int64)} | (special or {})
+    kinds, device = _KINDS | special if special else _KINDS, given["x"].device
     for name, tensor in given.items():
         dtypes = kinds.get(name, FLOATS)
         if tensor.dtype not in dtypes:
             raise TypeError(f"{name} must be one of {dtypes}, got {tensor.dtype}")
-        if tensor.device != given["x"].device:
-            raise ValueError(f"{name} is on {tensor.device} but x is on {given['x'].device}")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device} but x is on {device}")

@@ -1,0 +1,144 @@
+"""Which calls go round the operators, and how long the backward pass holds the pre-activation."""
+
+import gc
+from functools import partial
+from importlib import import_module
+from unittest.mock import Mock
+
+import pytest
+import torch
+from oracle import Case
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+
+from moelab.ops import fused, fused_moe, passes
+
+
+@pytest.fixture
+def case(device):
+    return Case.random(9, 32, 16, 4, 2, bias=True, device=device)
+
+
+@pytest.fixture
+def call(case):
+    """`fused_moe` as a function of the tokens."""
+    return lambda x: fused_moe(**case.inputs | {"x": x}, experts=case.experts)
+
+
+def test_a_plain_call_skips_the_operator_and_gives_the_same(backend, case, monkeypatch):
+    expected = case.run(backend)["y"]
+    monkeypatch.setattr(fused, "forward", operator := Mock())
+    case.inputs["w1"] = torch.nn.Parameter(case.inputs["w1"])
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode(), case.dy.device:
+            assert torch.equal(case.forward(backend), expected)
+    assert not operator.called
+
+
+def exported(call, x):
+    module = torch.nn.Module()
+    module.forward = call
+    return torch.export.export(module, (x,)).module()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda call, x: make_fx(call)(x),
+        lambda call, x: make_fx(call, pre_dispatch=True)(x),
+        lambda call, x: torch.jit.trace(call, x),
+        exported,
+    ],
+    ids=["make_fx", "pre_dispatch", "jit", "export"],
+)
+def test_a_tracer_sees_the_operator(trace, call, case):
+    x = case.inputs["x"]
+    traced = trace(call, x)
+    assert "moelab.fused_moe" in traced.code
+    assert torch.equal(traced(2 * x), call(2 * x))
+
+
+def test_tensors_without_values_get_a_shape(case):
+    given = case.inputs | {"experts": case.experts}
+    assert fused_moe(**{name: tensor.to("meta") for name, tensor in given.items()}).shape == (9, 32)
+    mode = FakeTensorMode()
+    assert fused_moe(**{name: mode.from_tensor(tensor) for name, tensor in given.items()}).shape == (9, 32)
+
+
+def test_a_subclass_of_any_operand_sees_the_operator(case):
+    expected = case.forward("auto")
+    case.inputs["b2"] = TwoTensor(case.inputs["b2"], case.inputs["b2"].clone())
+    assert torch.equal(case.forward("auto").b, expected)
+
+
+def test_vmap(call, case):
+    x = case.inputs["x"]
+    assert torch.equal(torch.vmap(call)(torch.stack([x, 2 * x]))[1], call(2 * x))
+
+
+def test_the_operators_are_well_formed(case):
+    p = case.inputs
+    tensors = p["x"], p["w1"], p["w2"], case.experts, p["weights"], p["b1"], p["b2"]
+    _, pre = passes.forward(*tensors, "swiglu", "auto", 18, True)
+    needed = [tensor.is_floating_point() for tensor in tensors]
+    results = [torch.library.opcheck(passes.backward, (case.dy, pre, *tensors, "swiglu", "auto", needed))]
+    for tensor in p.values():
+        tensor.requires_grad_()
+    results.append(torch.library.opcheck(passes.forward, (*tensors, "swiglu", "auto", 18, True)))
+    assert {verdict for result in results for verdict in result.values()} == {"SUCCESS"}
+
+
+def with_hooks(*args, **kwargs):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor.detach()], lambda packed: packed[0]):
+        return fused_moe(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [fused_moe, with_hooks, partial(checkpoint, fused_moe, use_reentrant=False)],
+    ids=["plain", "hooks", "checkpoint"],
+)
+def test_the_pre_activation_is_freed_before_any_weight_gradient(function, backend, case, monkeypatch):
+    kernels, storages, freed = import_module(f"moelab.kernels.{backend}"), [], []
+    activation_grad, weight_grad = kernels.activation_grad, kernels.weight_grad
+
+    def note(dy, w2, pre, *args, **kwargs):
+        storages.append(StorageWeakRef(pre.untyped_storage()))
+        return activation_grad(dy, w2, pre, *args, **kwargs)
+
+    def look(*args, **kwargs):
+        if backend == "triton" and not case.dy.is_cuda:
+            gc.collect()  # Triton's interpreter leaves its arguments in a cycle
+        freed.append(storages[0].expired())
+        return weight_grad(*args, **kwargs)
+
+    monkeypatch.setattr(kernels, "activation_grad", note)
+    monkeypatch.setattr(kernels, "weight_grad", look)
+    monkeypatch.setattr(kernels, "make_plan", sort := Mock(wraps=kernels.make_plan))
+    case.check(backend, function=function)
+    assert freed == [True] * 4
+    assert sort.call_count == (3 if isinstance(function, partial) else 2)
+
+
+def test_a_retained_graph_serves_again_and_another_refuses(backend, case):
+    leaves = [tensor.requires_grad_() for tensor in case.inputs.values()]
+    y = case.forward(backend)
+    first = torch.autograd.grad(y, leaves, case.dy, retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(y, leaves, case.dy)))
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        torch.autograd.grad(y, leaves, case.dy)
+
+
+@pytest.mark.gpu
+def test_training_never_holds_the_pre_activation_beside_a_weight_gradient(device):
+    """The mixtral shape at a quarter of its widths and tokens."""
+    case = Case.random(4096, 1024, 3584, 8, 2, dtype=torch.bfloat16, device=device)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    case.run("auto")
+    pre = 4096 * 2 * 2 * 3584 * 2
+    assert torch.cuda.max_memory_allocated() - before < 2 * pre + case.inputs["w1"].nbytes
