@@ -132,6 +132,14 @@ def test_gradients_match_finite_differences(device, name):
     assert torch.autograd.gradcheck(outputs, torch.randn(3, 6, dtype=torch.float64).to(device).requires_grad_())
 
 
+@pytest.mark.parametrize("row", [[1, 1, 1, 1], [-math.inf, 2, 2, 0], [-1e4, 0, 1, 2], [300, 299, 0, 1], [-300] * 4])
+def test_the_z_loss_of_tied_shut_and_distant_logits(device, row):
+    logits = torch.tensor([row], dtype=torch.float32, device=device, requires_grad=True)
+    losses = assemble(losses=[ZLoss(1)]).to(device).route(logits).aux_loss, logits.double().logsumexp(1)[0].square()
+    torch.testing.assert_close(losses[0], losses[1].float())
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in losses))
+
+
 def test_replayed_ids_get_fresh_weights_and_bad_ones_are_empty(device):
     logits = torch.tensor([0.1, 0.2, 0.3, 0.4], device=device).log().expand(4, 4)
     ids = torch.tensor([[0, 2], [1, 1], [4, 3], [-7, 99]], dtype=torch.int32, device=device)

@@ -11,7 +11,7 @@ from moelab.gates.counting import Counter, TimesSnapshot
 from moelab.gates.ids import best, tally
 from moelab.gates.ranks import Ranks, all_ranks
 from moelab.gates.score import Scores
-from moelab.ops.router import Selection, select
+from moelab.ops.router import Selection, count, select
 from moelab.routing import Routing
 
 SCOPES = ("micro_batch", "sequence", "global")
@@ -35,6 +35,17 @@ class Loss(nn.Module):
 def _balance(counts: Tensor, probabilities: Tensor) -> Tensor:
     """E·Σₑ fₑ·Pₑ over the last dimension, where f is the share of `counts`."""
     return counts.shape[-1] * (counts * probabilities).sum(-1) / counts.sum(-1).clamp(min=1)
+
+
+def _balance_by_sequence(scores: Scores, ids: Tensor, num_experts: int) -> Tensor:
+    """The mean of `_balance` over the sequences that have real tokens."""
+    counts = count(ids.unflatten(0, scores.sequences).flatten(1), num_experts, scores.backend)
+    sums = scores.real(scores.probabilities).unflatten(0, scores.sequences).sum(1)
+    if scores.mask is None and scores.pool is None:
+        return _balance(counts, sums).sum() / max(ids.shape[0], 1)
+    lengths = scores.real(torch.ones_like(ids[:, :1])).unflatten(0, scores.sequences).sum(1)
+    losses = _balance(counts, sums / lengths.clamp(min=1))
+    return scores.total(losses.sum()) / scores.total((lengths > 0).sum()).clamp(min=1)
 
 
 def _chosen(routing: Routing) -> Tensor:
@@ -74,11 +85,8 @@ class BalanceLoss(Loss):
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         ids, num_experts = self.routes(scores, routing), len(routing.demand)
         if self.scope == "sequence":
-            lengths = scores.real(torch.ones_like(ids[:, :1])).unflatten(0, scores.sequences).sum(1)
-            means = scores.real(scores.probabilities).unflatten(0, scores.sequences).sum(1) / lengths.clamp(min=1)
-            counts = tally(ids.unflatten(0, scores.sequences).flatten(1), num_experts)
-            return scores.total(_balance(counts, means).sum()) / scores.total((lengths > 0).sum()).clamp(min=1)
-        counts = routing.demand if ids is routing.chosen else tally(ids.flatten(), num_experts)
+            return _balance_by_sequence(scores, ids, num_experts)
+        counts = routing.demand if ids is routing.chosen else count(ids.flatten(), num_experts, scores.backend)
         if self.scope == "micro_batch" or not self.training:
             return _balance(scores.total(counts), scores.mean(scores.probabilities))
         scores = replace(scores, pool=self.ranks.group or scores.pool or all_ranks())
@@ -135,7 +143,8 @@ class CommunicationLoss(DeviceLoss):
         self.top_devices = top_devices
 
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
-        sent = (self.by_device(tally(_chosen(routing), len(routing.demand))) > 0).to(scores.values.dtype)
+        devices = _chosen(routing) // (len(routing.demand) // self.num_devices)  # an empty slot stays -1
+        sent = (tally(devices, self.num_devices) > 0).to(scores.values.dtype)
         probabilities = self.by_device(scores.mean(scores.probabilities))
         return (scores.mean(sent) * probabilities).sum() * (self.num_devices / self.top_devices)
 
@@ -186,7 +195,9 @@ class ZLoss(Loss):
     name = "z"
 
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
-        return scores.mean(scores.logits.logsumexp(-1, keepdim=True).square())[0]
+        # log Σ exp z is any logit less its log-probability, and the largest cancels least. `logsumexp` is nine kernels.
+        top, where = scores.logits.max(-1, keepdim=True)
+        return scores.mean((top - scores.logits.log_softmax(-1).gather(-1, where)).square())[0]
 
 
 def _cv_squared(totals: Tensor) -> Tensor:

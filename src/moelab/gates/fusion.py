@@ -1,10 +1,10 @@
-"""Recognising the gates whose score, select and weigh stages are one launch of the fused router."""
+"""Recognising the built-in stages that have a short cut: 16-bit tokens, or one launch of the fused router."""
 
 from typing import Any
 
 from torch import Tensor
 
-from moelab.gates.score import Cosine, Scores, Sigmoid, Softmax, SqrtSoftplus
+from moelab.gates.score import Cosine, ReLU, Scores, Sigmoid, Softmax, SqrtSoftplus
 from moelab.gates.select import GroupLimitedTopK, TopK
 from moelab.gates.weigh import ScoreWeights
 from moelab.ops import router
@@ -17,6 +17,12 @@ def _is_plain(stage: Any, *kinds: type) -> bool:
     if type(stage) not in kinds or any(name in stage.__dict__ for name in ("forward", "from_logits", "unscaled")):
         return False
     return not (stage._forward_hooks or stage._forward_pre_hooks or stage._backward_hooks or stage._backward_pre_hooks)
+
+
+def takes_any_float(score: Any) -> bool:
+    """Whether only the router's product reads the tokens, so that they need no fp32 copy."""
+    linear = _is_plain(score, Softmax, Sigmoid, SqrtSoftplus, ReLU) and "project" not in score.__dict__
+    return linear and not (score.training and score.jitter)
 
 
 def route_fused(score: Any, select: Any, weigh: Any, scores: Scores, bias: Tensor) -> tuple[Tensor, Tensor] | None:

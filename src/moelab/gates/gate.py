@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moelab.checks import check_batch, check_count, check_ids
 from moelab.gates.balance import Loss
 from moelab.gates.counting import Counter, CountInBackward
-from moelab.gates.fusion import route_fused
+from moelab.gates.fusion import route_fused, takes_any_float
 from moelab.gates.ranks import Ranks
 from moelab.gates.score import Score, Scores
 from moelab.ops.backends import check_backend
@@ -97,7 +97,8 @@ class Gate(nn.Module):
         `replay`, an earlier routing or ids [T, K], stands in for the select and capacity stages.
         """
         with _full_precision(x):
-            scores = self.score(self._flatten("x", x, self.dim, mask))
+            tokens = self._flatten("x", x, self.dim, mask)
+            scores = self.score(tokens if takes_any_float(self.score) else _widened(tokens))
             return self._decide(_of_batch(scores, x, mask, token_ids, self.backend), replay)
 
     def route(
@@ -110,7 +111,7 @@ class Gate(nn.Module):
     ) -> Routing:
         """As `forward`, from given `logits` [..., E]."""
         with _full_precision(logits):
-            scores = self.score.from_logits(self._flatten("logits", logits, self.score.num_experts, mask))
+            scores = self.score.from_logits(_widened(self._flatten("logits", logits, self.score.num_experts, mask)))
             return self._decide(_of_batch(scores, logits, mask, token_ids, self.backend), replay)
 
     def expert_capacity(self, num_tokens: int) -> int | None:
@@ -123,15 +124,15 @@ class Gate(nn.Module):
         return getattr(stage, name)(num_tokens, self.score.num_experts) if hasattr(stage, name) else None
 
     def _flatten(self, name: str, batch: Tensor, width: int, mask: Tensor | None) -> Tensor:
-        """Checked fp32 rows [T, width]."""
+        """Checked rows [T, width]."""
         check_batch(name, batch, width, mask, self.balance_bias.device)
-        return unpadded(batch.to(torch.promote_types(batch.dtype, torch.float32)), mask).reshape(-1, width)
+        return unpadded(batch, mask).reshape(-1, width)
 
     def _decide(self, scores: Scores, replay: Routing | Tensor | None) -> Routing:
         if self.training and self.pool.size > 1:
             scores = replace(scores, pool=self.pool.group)
         chosen, served, weights, max_routes = self._routes(scores, replay)
-        demand = count(chosen, self.score.num_experts, self.backend)
+        demand = count(chosen.flatten(), self.score.num_experts, self.backend)
         routing = Routing(
             served,
             weights,
@@ -204,6 +205,10 @@ class Gate(nn.Module):
 
 def _full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _frozen(weight: float | Tensor) -> float | Tensor:

@@ -12,6 +12,7 @@ from moelab.checks import check_count, check_number
 from moelab.gates.counting import Counter
 from moelab.gates.pooling import pooled_sum
 from moelab.kernels.reference.router import SCORES
+from moelab.ops.projection import project
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Softmax(Score):
             nn.init.zeros_(self.bias)
 
     def project(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        return project(x, self.weight, self.bias)
 
 
 class Sigmoid(Softmax):

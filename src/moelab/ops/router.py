@@ -79,8 +79,9 @@ def select(values: Tensor, bias: Tensor | None, selection: Selection, backend: s
 
 
 def count(ids: Tensor, num_experts: int, backend: str) -> Tensor:
-    """How many of `ids` name each expert: int64 [E]."""
-    return index_kernels(backend, ids.device).histogram(ids.reshape(1, ids.numel()), num_experts)[0].long()
+    """How many of `ids` [N], or of each row of `ids` [B, N], name each expert: int64 [E] or [B, E]."""
+    counts = index_kernels(backend, ids.device).histogram(ids[None] if ids.dim() == 1 else ids, num_experts).long()
+    return counts[0] if ids.dim() == 1 else counts
 
 
 def prune(ids: Tensor, limits: Tensor, order: Tensor | None, backend: str) -> Tensor:

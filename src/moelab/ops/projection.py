@@ -1,0 +1,132 @@
+"""The router's product in fp32, without an fp32 copy of 16-bit tokens.
+
+The product of two 16-bit numbers is exact in fp32, and tensor cores can sum such products in fp32. An fp32 operand
+joins in as a sum of bfloat16 terms, laid side by side so that one matrix product serves. float16 lacks the range for
+such terms, so its mixed products are plain fp32 ones.
+"""
+
+from functools import cache, reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
+
+from moelab.ops.backends import running_on
+from moelab.ops.plain import is_plain, wants_grad
+
+_MANY_TOKENS = 1024  # for fewer, splitting an fp32 weight takes longer than an fp32 product
+_LONGEST_SUM = 4096  # tensor cores truncate as they add, and over more tokens an fp32 gradient would show it
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x·weightᵀ + bias for `x` [T, D] and `weight` [E, D]: fp32 [T, E], or float64 if `x` is."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    bias = None if bias is None else bias.to(dtype)
+    if x.dtype == dtype or not _operator_serves(x, weight):
+        return F.linear(x.to(dtype), weight.to(dtype), bias)
+    weight = weight if weight.dtype == x.dtype else weight.float()
+    call: Any = _logits if is_plain(x, weight) and not wants_grad(x, weight) else _forward
+    return call(x, weight) if bias is None else call(x, weight) + bias
+
+
+def _operator_serves(*tensors: Tensor) -> bool:
+    """torch.func, forward-mode derivatives and tensor subclasses have no rules for it."""
+    return not torch._C._are_functorch_transforms_active() and all(
+        type(tensor) in (Tensor, nn.Parameter) and unpack_dual(tensor).tangent is None for tensor in tensors
+    )
+
+
+@cache
+def _has_tensor_cores(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _sums_in_fp32(x: Tensor) -> bool:
+    """Whether `_wide_product` can take tokens `x`."""
+    narrow_sums = x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    return x.shape[0] > 0 and _has_tensor_cores(x.device) and not narrow_sums
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out_dtype=torch.float32)
+
+
+def _split(values: Tensor, count: int, dim: int) -> Tensor:
+    """fp32 `values` as a sum of `count` bfloat16 terms, joined along `dim`. Two keep 16 bits, and three all 24."""
+    shape = list(values.shape)
+    shape[dim] *= count
+    joined = values.new_empty(shape, dtype=torch.bfloat16)
+    *leading, before_last, last = joined.chunk(count, dim)
+    for term in leading:
+        values = values - term.copy_(values)
+    torch.sub(values, before_last.copy_(values), out=last)
+    return joined
+
+
+def _logits(x: Tensor, weight: Tensor) -> Tensor:
+    with running_on(x.device):
+        if _sums_in_fp32(x) and weight.dtype == x.dtype:
+            return _wide_product(x, weight.T)
+        if _sums_in_fp32(x) and x.dtype == torch.bfloat16 and x.shape[0] >= _MANY_TOKENS:
+            return _wide_product(x, _split(weight, 3, dim=0).T).unflatten(1, (3, -1)).sum(1)
+        return F.linear(x.float(), weight.float())
+
+
+def _grads_in_fp32(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> list[Tensor]:
+    grads = [(d_logits @ weight.float()).to(x.dtype)] if for_x else []
+    return [*grads, (d_logits.T @ x.float()).to(weight.dtype)] if for_weight else grads
+
+
+def _grads_by_terms(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> list[Tensor]:
+    """For bfloat16 tokens. A bfloat16 gradient is rounded from 16 good bits, and an fp32 one has all 24."""
+    num_experts, narrow, grads = weight.shape[0], weight.dtype == torch.bfloat16, []
+    terms = _split(d_logits, 2 if narrow else 3, dim=1)
+    if for_x and narrow:
+        grads.append(terms @ torch.cat([weight, weight]))
+    elif for_x:
+        (high, low, _), (w_high, w_low) = terms.chunk(3, 1), _split(weight, 2, dim=0).chunk(2)
+        grads.append(torch.cat([high, low, high], 1) @ torch.cat([w_high, w_high, w_low]))
+    if for_weight:
+        length = x.shape[0] if narrow else _LONGEST_SUM
+        total = reduce(torch.add, map(_wide_product, terms.T.split(length, 1), x.split(length)))
+        grads.append(total.unflatten(0, (-1, num_experts)).sum(0).to(weight.dtype))
+    return grads
+
+
+_forward = torch.library.custom_op("moelab::project", _logits, mutates_args=())
+
+
+@torch.library.custom_op("moelab::project_backward", mutates_args=())
+def _backward(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> list[Tensor]:
+    """An operator, since a compiler would skip the roundings that make the terms."""
+    compute = _grads_by_terms if x.dtype == torch.bfloat16 and _sums_in_fp32(x) else _grads_in_fp32
+    with running_on(x.device):
+        return compute(d_logits, x, weight, for_x, for_weight)
+
+
+@_forward.register_fake
+def _(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
+
+
+@_backward.register_fake
+def _(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, need in ((x, for_x), (weight, for_weight)) if need]
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
+    # Autograd and vmap can see through plain torch, so it serves second derivatives and batches of gradients.
+    transformed = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+    seen = transformed or torch._C._functorch.is_legacy_batchedtensor(d_logits)
+    compute: Any = _grads_in_fp32 if seen else _backward
+    grads = iter(compute(d_logits, *ctx.saved_tensors, *ctx.needs_input_grad))
+    return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
