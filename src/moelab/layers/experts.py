@@ -1,6 +1,6 @@
 """The experts' parameters, and the dense layer that is one expert for every token."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from moelab.checks import check_count
 from moelab.kernels.activations import find_activation
 from moelab.ops import fused_moe
 from moelab.ops.backends import check_backend
+from moelab.ops.chunks import check_chunk_tokens, in_chunks
+from moelab.ops.plain import wants_grad
 from moelab.ops.sparse.arguments import check_block_size
 from moelab.ops.sparse.experts import sparse_moe
 from moelab.routing import Routing
@@ -21,7 +23,10 @@ class Experts(nn.Module):
     """E two-layer networks: `w1` [E, 2I, D] (gate half first; [E, I, D] if ungated), `w2` [E, D, I].
 
     They run on the fused kernels or, with a `block_size` of 64 or 128, as block-sparse products. Only rounding differs.
+    When no gradient is wanted, they take at most `chunk_tokens` tokens at a time.
     """
+
+    chunk_tokens: int | None = None
 
     def __init__(
         self,
@@ -33,13 +38,16 @@ class Experts(nn.Module):
         bias: bool = False,
         backend: str = "auto",
         block_size: int | None = None,
+        chunk_tokens: int | None = None,
     ) -> None:
         super().__init__()
         for name, count in (("dim", dim), ("hidden_dim", hidden_dim), ("num_experts", num_experts)):
             check_count(name, count)
         check_backend(backend)
         check_block_size(block_size)
-        self.activation, self.backend, self.block_size = activation, backend, block_size
+        check_chunk_tokens(chunk_tokens)
+        self.activation, self.backend = activation, backend
+        self.block_size, self.chunk_tokens = block_size, chunk_tokens
         pre_dim = find_activation(activation).parts * hidden_dim
         self.w1 = nn.Parameter(torch.empty(num_experts, pre_dim, dim))
         self.w2 = nn.Parameter(torch.empty(num_experts, dim, hidden_dim))
@@ -68,22 +76,35 @@ class Experts(nn.Module):
         max_routes: int | None = None,
         weigh_inputs: bool = False,
     ) -> Tensor:
-        compute = fused_moe if self.block_size is None else partial(sparse_moe, block_size=self.block_size)
-        return compute(
-            x,
-            experts=ids,
-            weights=weights,
-            **parameters,
-            activation=self.activation,
-            backend=self.backend,
-            max_routes=max_routes,
-            weigh_inputs=weigh_inputs,
-        )
+        options: dict[str, Any] = parameters | {
+            "activation": self.activation,
+            "backend": self.backend,
+            "max_routes": max_routes,
+            "weigh_inputs": weigh_inputs,
+        }
+        if (block_size := self.block_size) is None:
+            return fused_moe(x, experts=ids, weights=weights, chunk_tokens=self.chunk_tokens, **options)
+
+        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            return sparse_moe(x, experts=ids, weights=weights, block_size=block_size, **options)
+
+        return run_experts(run, x, ids, weights, None if wants_grad(*parameters.values()) else self.chunk_tokens)
 
     def extra_repr(self) -> str:
         num_experts, dim, hidden_dim = self.w2.shape
         text = f"{dim=}, {hidden_dim=}, {num_experts=}, activation={self.activation!r}, backend={self.backend!r}"
-        return text if self.block_size is None else f"{text}, block_size={self.block_size}"
+        given = {name: value for name in ("block_size", "chunk_tokens") if (value := getattr(self, name)) is not None}
+        return text + "".join(f", {name}={value}" for name, value in given.items())
+
+
+def run_experts(
+    run: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, ids: Tensor, weights: Tensor, chunk_tokens: int | None
+) -> Tensor:
+    """`run(x, ids, weights)`, in chunks where `fused_moe` would take them."""
+    check_chunk_tokens(chunk_tokens)
+    if chunk_tokens is None or wants_grad(x, weights) or x.shape[0] <= chunk_tokens:
+        return run(x, ids, weights)
+    return in_chunks(run, x, ids, weights, chunk_tokens)
 
 
 class FeedForward(nn.Module):

@@ -25,6 +25,7 @@ class MoE(nn.Module):
         shared_gate: weigh the shared experts by a learned sigmoid(x·v) instead, as Qwen2-MoE does.
         backend: "auto", "reference", "triton" or "cuda". A named one goes for a `gates.Gate` too.
         block_size: 64 or 128 computes the experts as block-sparse products, MegaBlocks' way.
+        chunk_tokens: when no gradient is wanted, the routed experts take at most so many tokens at a time.
         gate_options: the preset's options, such as `capacity_factor`.
     """
 
@@ -42,6 +43,7 @@ class MoE(nn.Module):
         shared_gate: bool = False,
         backend: str = "auto",
         block_size: int | None = None,
+        chunk_tokens: int | None = None,
         **gate_options: Any,
     ) -> None:
         super().__init__()
@@ -51,7 +53,14 @@ class MoE(nn.Module):
         self.dim, self.num_experts = dim, num_experts
         # The gate comes last, so that one seed gives the same experts whatever the gate.
         self.experts = Experts(
-            dim, hidden_dim, num_experts, activation=activation, bias=bias, backend=backend, block_size=block_size
+            dim,
+            hidden_dim,
+            num_experts,
+            activation=activation,
+            bias=bias,
+            backend=backend,
+            block_size=block_size,
+            chunk_tokens=chunk_tokens,
         )
         self.shared = (
             FeedForward(dim, shared_experts * hidden_dim, activation=activation, bias=bias) if shared_experts else None

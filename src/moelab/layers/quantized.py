@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moelab.checks import check_choice, check_tensor
 from moelab.kernels.activations import find_activation
 from moelab.kernels.schemes import SCHEMES, quantize_weight
-from moelab.layers.experts import Experts
+from moelab.layers.experts import Experts, run_experts
 from moelab.ops.eight_bit import DEEPEST, fused_moe_8bit
 from moelab.routing import Routing
 
@@ -30,10 +30,12 @@ class QuantizedExperts(nn.Module):
     w2_scales: Tensor
     b1: Tensor | None
     b2: Tensor | None
+    chunk_tokens: int | None = None
 
     def __init__(self, experts: Experts, scheme: str) -> None:
         super().__init__()
         self.scheme, self.activation, self.backend = scheme, experts.activation, experts.backend
+        self.chunk_tokens = experts.chunk_tokens
         self.register_buffer("format_version", torch.tensor(FORMAT_VERSION, device=experts.w1.device))
         for name, parts in (("w1", find_activation(self.activation).parts), ("w2", 1)):
             values, scales = quantize_weight(getattr(experts, name), SCHEMES[scheme], parts)
@@ -49,22 +51,25 @@ class QuantizedExperts(nn.Module):
         return self.w1_values
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        return fused_moe_8bit(
-            x,
-            self.w1_values,
-            self.w1_scales,
-            self.w2_values,
-            self.w2_scales,
-            routing.experts,
-            routing.weights,
-            blocked=SCHEMES[self.scheme].blocked,
-            b1=self.b1,
-            b2=self.b2,
-            activation=self.activation,
-            backend=self.backend,
-            max_routes=routing.max_routes,
-            weigh_inputs=routing.weigh_inputs,
-        )
+        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            return fused_moe_8bit(
+                x,
+                self.w1_values,
+                self.w1_scales,
+                self.w2_values,
+                self.w2_scales,
+                ids,
+                weights,
+                blocked=SCHEMES[self.scheme].blocked,
+                b1=self.b1,
+                b2=self.b2,
+                activation=self.activation,
+                backend=self.backend,
+                max_routes=routing.max_routes,
+                weigh_inputs=routing.weigh_inputs,
+            )
+
+        return run_experts(run, x, routing.experts, routing.weights, self.chunk_tokens)
 
     def extra_repr(self) -> str:
         num_experts, dim, hidden_dim = self.w2_values.shape
