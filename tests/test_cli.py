@@ -134,6 +134,25 @@ def test_bench_prints_and_saves(moelab, tmp_path):
     assert all(f"{row['ms']:.3f}" in printed for row in rows)
 
 
+def test_bench_takes_a_choice_of_contenders_and_resumes(moelab, tmp_path):
+    line = "bench --profile smoke --shape mixtral --tokens 64 --contender sonicmoe --cache cases --out new/times.json"
+    status, printed = moelab(line)
+    rows = load_json("benchmark", tmp_path / "new/times.json")["rows"]
+    assert status == 0
+    assert [row["contender"] for row in rows] == ["moelab", "bmm ceiling"] * 2
+    assert f"{rows[0]['ms'] / rows[1]['ms']:.3f}" in printed.partition("Time over the baseline")[2]
+    assert "Not measured: sonicmoe" in printed
+    assert moelab(line) == (0, printed)
+
+
+def test_bench_replays_the_routing_of_a_trained_run(moelab, tmp_path, text_file):
+    assert moelab(f"train --profile smoke --corpus {text_file} --out run")[0] == 0
+    line = f"bench --profile smoke --tokens 3 --contender moelab --load run --corpus {text_file}"
+    assert moelab(f"{line} --shape mixtral --load skewed --out times.json")[0] == 0
+    assert [row["load"] for row in load_json("benchmark", tmp_path / "times.json")["rows"]] == ["recorded", "skewed"]
+    assert "num_experts=8 and top_k=2, but olmoe has 64 and 8" in moelab(f"{line} --shape olmoe")[0]
+
+
 def test_bench_times_routing(moelab, tmp_path):
     status, printed = moelab("bench --profile smoke --routing --tokens 3 --out times.json")
     rows = load_json("benchmark", tmp_path / "times.json")["rows"]
@@ -147,6 +166,10 @@ def test_bench_times_routing(moelab, tmp_path):
     [
         ("ext 75", "such as 80 or 90a"),
         ("bench --routing --shape olmoe", "takes no --shape"),
+        ("bench --routing --load skewed", "takes no --load"),
+        ("bench --contender best", "unknown contender 'best'"),
+        ("bench --load even", "a load is balanced, skewed or a folder"),
+        ("bench --jobs 0", "jobs must be at least 1"),
         ("train --gate best", "unknown gate 'best'"),
         ("train --option capacity_factor", "expected NAME=VALUE"),
         ("train --option capacity_factor=big", "got 'big'"),

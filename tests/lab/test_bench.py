@@ -1,24 +1,25 @@
-import sys
 import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 from oracle import Case as Oracle
 
-from moelab.compat import lmdeploy
 from moelab.lab.bench import (
     Case,
     OutlierCase,
     benchmark,
     cases,
     eight_bit,
+    growth,
+    growth_cases,
+    growth_rows,
     layer,
     layer_rows,
     outlier_rows,
-    peers,
     timing,
+    whole_layer,
+    whole_layer_rows,
 )
 from moelab.lab.bench.contenders import Contender, ceiling_factors, grouped_mm, loop
 from moelab.lab.study import tables
@@ -27,9 +28,10 @@ LARGE = Case("tiny", 64, 64, 32, 4, 2, large=True, seconds=0.001)
 SMALL = Case("tiny", 2, 64, 32, 4, 2, large=False, seconds=0.001)
 
 
-def with_contender(function, monkeypatch):
+def with_moelab_as(function, monkeypatch):
+    build = layer.build
     monkeypatch.setattr(
-        layer, "contenders", lambda *_: {"suspect": Contender(function, False), "loop": Contender(loop, False)}
+        layer, "build", lambda name, inputs: Contender(function, False) if name == "moelab" else build(name, inputs)
     )
 
 
@@ -66,8 +68,8 @@ def test_the_ceiling_does_the_counted_flops(training, times):
     ids=["output", "nan", "gradient"],
 )
 def test_a_wrong_contender_is_refused(wrong, monkeypatch):
-    with_contender(wrong, monkeypatch)
-    with pytest.raises(ArithmeticError, match="suspect on tiny at 64 tokens is wrong"):
+    with_moelab_as(wrong, monkeypatch)
+    with pytest.raises(ArithmeticError, match="moelab on tiny at 64 tokens is wrong"):
         benchmark([LARGE], layer_rows, progress=False)
 
 
@@ -75,12 +77,12 @@ def test_running_out_of_memory_skips_only_that_contender_and_is_not_saved(monkey
     def greedy(*inputs):
         raise torch.OutOfMemoryError
 
-    with_contender(greedy, monkeypatch)
-    record = benchmark([SMALL], layer_rows, folder=tmp_path, progress=False)
+    with_moelab_as(greedy, monkeypatch)
+    record = benchmark([replace(SMALL, contenders=("moelab", "loop"))], layer_rows, folder=tmp_path, progress=False)
     rows = record["rows"]
-    assert tables.skipped(record) == ["Not measured, out of memory: suspect forward on tiny at 2 tokens"]
+    assert tables.skipped(record) == ["Not measured, out of memory: moelab forward on tiny at 2 tokens"]
     assert list(tmp_path.iterdir()) == []
-    assert [(row["contender"], row.get("skipped")) for row in rows] == [("suspect", "out of memory"), ("loop", None)]
+    assert [(row["contender"], row.get("skipped")) for row in rows] == [("moelab", "out of memory"), ("loop", None)]
 
 
 def test_8_bit_rows_are_forward_only_and_kept_apart_from_the_unquantised(device):
@@ -103,18 +105,58 @@ def test_a_wrong_8_bit_contender_is_refused(monkeypatch):
         benchmark([replace(SMALL, eight_bit=True)], layer_rows, progress=False)
 
 
-@pytest.mark.parametrize("module", [lmdeploy, SimpleNamespace()], ids=["whole", "broken"])
-def test_the_peer_is_called_by_its_contract_or_reported(module, monkeypatch, device):
-    for name in ("w8a8_triton_kernels", "moe.w8a8"):
-        monkeypatch.setitem(sys.modules, f"lmdeploy.pytorch.kernels.cuda.{name}", module)
-    batches, _ = SMALL.draw(device, torch.float32)
-    row = next(layer._eight_bit_rows(SMALL, peers.PEER, "int8", batches, [loop(*batches[0])]))
-    assert row["error"] < 0.03 if module is lmdeploy else "cannot be imported" in row["skipped"]
+def test_the_gpu_profile_is_thinned_unless_sizes_or_contenders_are_named():
+    own = cases("gpu", ["olmoe"])
+    assert [case.tokens for case in own if case.has("lmdeploy fp8")] == [1, 16, 128, 1024, 16384]
+    assert [case.tokens for case in own if case.has("grouped_mm compiled") and case.also_eager] == [1, 16384]
+    assert [case.tokens for case in own if case.has("SonicMoE")] == [16384]
+    assert not any(case.has("loop") for case in own)
+    assert all(case.eight_bit and case.lmdeploy and case.has("loop") for case in cases("gpu", ["olmoe"], [1, 5]))
 
 
-def test_8_bits_run_at_two_of_a_profiles_sizes_or_at_all_that_are_asked_for():
-    assert [case.tokens for case in cases("gpu", ["olmoe"]) if case.eight_bit] == [16, 16384]
-    assert all(case.eight_bit and case.lmdeploy for case in cases("gpu", ["olmoe"], [1, 5]))
+@pytest.mark.parametrize(
+    ("named", "running", "peers"),
+    [
+        ("sonicmoe", ("moelab", "SonicMoE", "bmm ceiling"), ["sonicmoe"]),
+        ("lmdeploy-fp8", ("moelab", "moelab fp8", "lmdeploy fp8"), ["lmdeploy"]),
+        ("bmm ceiling", ("moelab", "bmm ceiling"), []),
+    ],
+)
+def test_a_contender_brings_those_that_it_is_measured_against(named, running, peers):
+    (case,) = cases("gpu", ["olmoe"], [16384], contenders=[named])
+    assert case.contenders == running
+    assert [peer for peer in ("sonicmoe", "triton_kernels", "lmdeploy", "liger") if getattr(case, peer)] == peers
+
+
+def test_the_whole_layer_runs_beside_fused_moe(device):
+    rows = benchmark([LARGE], whole_layer_rows, device=device, progress=False)["rows"]
+    assert [(row["pass"], row["contender"]) for row in rows if row["ms"] > 0] == [
+        (name, contender) for name in ("forward", "training") for contender in ("moelab", "MoE layer")
+    ]
+
+
+def test_the_whole_layer_is_checked_too(monkeypatch):
+    right = whole_layer._results
+    monkeypatch.setattr(whole_layer, "_results", lambda *arguments: [1.01 * each for each in right(*arguments)])
+    with pytest.raises(ArithmeticError, match="MoE layer on tiny is wrong"):
+        benchmark([LARGE], whole_layer_rows, progress=False)
+
+
+def test_batches_grow_tenfold_while_chunks_stay(device):
+    rows = benchmark([LARGE], growth_rows, device=device, progress=False)["rows"]
+    chunked = {row["tokens"]: row for row in rows if row["contender"] == "moelab in chunks"}
+    assert {tokens: row["chunk_tokens"] for tokens, row in chunked.items()} == {640: 16, 192: 16, 64: 16}
+    for row in rows:
+        flops = LARGE.flops * row["tokens"] / 64 * (3 if row["pass"] == "training" else 1)
+        assert row["tflops"] * row["ms"] * 1e9 == pytest.approx(flops)
+        assert ("peak_mib" in row) == (device.type == "cuda")
+    assert [case.tokens for case in growth_cases("gpu", ["dsv3"])] == [16384]
+
+
+def test_a_fault_that_only_the_largest_batch_shows_is_found(monkeypatch):
+    monkeypatch.setattr(growth, "fused_moe", lambda x, *rest, **_: loop(x, *rest) * (1.01 if len(x) > 600 else 1))
+    with pytest.raises(ArithmeticError, match="moelab on tiny at 640 tokens is wrong"):
+        benchmark([LARGE], growth_rows, progress=False)
 
 
 def test_an_outlier_hurts_int8():
@@ -124,8 +166,9 @@ def test_an_outlier_hurts_int8():
 
 
 def test_a_saved_case_is_reused(tmp_path):
-    first = benchmark([SMALL], layer_rows, folder=tmp_path, progress=False)["rows"]
-    assert benchmark([SMALL, LARGE], layer_rows, folder=tmp_path, progress=False)["rows"][: len(first)] == first
+    first, left = benchmark([SMALL], layer_rows, folder=tmp_path, progress=False)["rows"], []
+    both = benchmark([SMALL, LARGE], layer_rows, folder=tmp_path, prepare=lambda todo, _: left.extend(todo))
+    assert (both["rows"][: len(first)], left) == (first, [LARGE])
 
 
 def test_warm_up_calls_are_not_timed(monkeypatch):
@@ -136,7 +179,13 @@ def test_warm_up_calls_are_not_timed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"shapes": ["gpt"]}, "unknown shape 'gpt'"), ({"tokens": [0]}, "got 0")]
+    ("options", "message"),
+    [
+        ({"shapes": ["gpt"]}, "unknown shape 'gpt'"),
+        ({"tokens": [0]}, "got 0"),
+        ({"contenders": ["sonic"]}, "unknown contender 'sonic'; choose from .*sonicmoe"),
+        ({"contenders": ["sonicmoe"], "tokens": [8]}, "SonicMoE runs only from 1024 tokens on, got 8"),
+    ],
 )
 def test_bad_cases_are_named(options, message):
     with pytest.raises(ValueError, match=message):

@@ -1,20 +1,34 @@
-"""The benchmarks. docs/kernels.md gives their method."""
+"""The benchmarks. docs/benchmark.md gives their method."""
 
 from moelab.lab.bench.cases import SHAPES, SIZES, Case, cases
 from moelab.lab.bench.eight_bit import OutlierCase, outlier_rows
+from moelab.lab.bench.growth import growth_cases, growth_rows
 from moelab.lab.bench.layer import layer_rows
+from moelab.lab.bench.limits import LIMITS, limit_rows
+from moelab.lab.bench.loads import BALANCED, SKEWED, Load
 from moelab.lab.bench.records import benchmark
 from moelab.lab.bench.routing import routing_cases, routing_rows
+from moelab.lab.bench.warm_up import warm_up
+from moelab.lab.bench.whole_layer import whole_layer_rows
 
 __all__ = [
+    "BALANCED",
+    "LIMITS",
     "SHAPES",
     "SIZES",
+    "SKEWED",
     "Case",
+    "Load",
     "OutlierCase",
     "benchmark",
     "cases",
+    "growth_cases",
+    "growth_rows",
     "layer_rows",
+    "limit_rows",
     "outlier_rows",
     "routing_cases",
     "routing_rows",
+    "warm_up",
+    "whole_layer_rows",
 ]

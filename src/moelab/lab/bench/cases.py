@@ -1,14 +1,16 @@
 """What is measured: shapes, token counts and their random inputs."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moelab.checks import check_count
-from moelab.lab.bench.peers import lmdeploy_version
+from moelab.lab.bench import peers
+from moelab.lab.bench.loads import BALANCED, Load
+from moelab.lab.bench.roster import COMPILED, ROSTER, line_up
 
 # D, I, E, K of SwiGLU experts. dsv3 is one of DeepSeek-V3's eight expert-parallel shards.
 SHAPES = {
@@ -28,9 +30,9 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "smoke": Size(64, (2, 32), 32, 0.01, (2, 32)),
+    "smoke": Size(64, (2, 32), 32, 0.01, (32,)),
     "cpu": Size(8, (1, 16, 128, 1024), 1024, 0.6, (1024,)),
-    "gpu": Size(1, (1, 16, 128, 1024, 16384), 4096, 0.6, (16, 16384)),
+    "gpu": Size(1, (1, 16, 128, 1024, 16384), 4096, 0.6, (1, 16, 128, 1024, 16384)),
 }
 
 
@@ -55,7 +57,19 @@ class Case:
     large: bool
     seconds: float
     eight_bit: bool = False
-    lmdeploy: str | None = None  # its version, so that installing it makes saved cases stale
+    # The versions of the peers that take part, so that installing one makes saved cases stale.
+    lmdeploy: str | None = None
+    liger: str | None = None
+    sonicmoe: str | None = None
+    triton_kernels: str | None = None
+    contenders: tuple[str, ...] = tuple(ROSTER)
+    loads: tuple[Load, ...] = (BALANCED,)
+    also_eager: bool = True  # where a graph can capture the call
+
+    def has(self, contender: str) -> bool:
+        entrant = ROSTER[contender]
+        suits = (self.eight_bit or not entrant.scheme) and (self.large or not entrant.large_only)
+        return suits and contender in self.contenders
 
     @property
     def flops(self) -> int:
@@ -77,6 +91,11 @@ class Case:
             batches.append(Inputs(normal(self.tokens, self.dim), w1, w2, experts, logits.softmax(-1)))
         return batches, normal(self.tokens, self.dim)
 
+    def route(self, batches: list[Inputs], load: Load) -> list[Inputs]:
+        """`batches` with the ids of `load`."""
+        ids = load.ids(len(batches) * self.tokens, self.num_experts, self.top_k).split(self.tokens)
+        return [batch._replace(experts=own.to(batch.x.device)) for batch, own in zip(batches, ids, strict=True)]
+
 
 def token_counts(profile: str, tokens: Iterable[int] | None) -> list[int]:
     counts = list(dict.fromkeys(tokens or SIZES[profile].tokens))
@@ -85,16 +104,62 @@ def token_counts(profile: str, tokens: Iterable[int] | None) -> list[int]:
     return counts
 
 
-def cases(profile: str, shapes: Iterable[str] | None = None, tokens: Iterable[int] | None = None) -> list[Case]:
-    """Each of `shapes` at each of `tokens`; None takes the profile's own. Given `tokens` all run in 8 bits too."""
+def cases(
+    profile: str,
+    shapes: Iterable[str] | None = None,
+    tokens: Iterable[int] | None = None,
+    *,
+    contenders: Iterable[str] | None = None,
+    loads: Sequence[Load] = (BALANCED,),
+) -> list[Case]:
+    """Each of `shapes` at each of `tokens`, under those of `loads` that fit it. None takes the profile's own.
+
+    Given `tokens` or `contenders` run wherever they can, in 8 bits too. The gpu profile's own are fewer.
+    """
     size, counts, found = SIZES[profile], token_counts(profile, tokens), []
-    for shape in dict.fromkeys(shapes or SHAPES):
-        if shape not in SHAPES:
-            raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
+    chosen = line_up(contenders) if contenders else None
+    for shape, own_loads in _loads_by_shape(shapes or SHAPES, loads).items():
         dim, hidden_dim, num_experts, top_k = SHAPES[shape]
         sizes = dim // size.shrink, hidden_dim // size.shrink, num_experts, top_k
         for count in counts:
-            eight_bit = bool(tokens) or count in size.eight_bit
-            peer = lmdeploy_version() if eight_bit else None
-            found.append(Case(shape, count, *sizes, count >= size.large, size.seconds, eight_bit, peer))
+            large, eight_bit = count >= size.large, bool(tokens or chosen) or count in size.eight_bit
+            case = Case(shape, count, *sizes, large, size.seconds / 2, eight_bit, loads=own_loads)
+            if chosen:
+                case = replace(case, contenders=chosen)
+            elif profile == "gpu" and not tokens:
+                case = _thinned(case)
+            found.append(_with_versions(case))
+    if idle := [name for name in chosen or () if not any(case.has(name) for case in found)]:
+        raise ValueError(f"{idle[0]} runs only from {size.large} tokens on, got {', '.join(map(str, counts))}")
     return found
+
+
+def _thinned(case: Case) -> Case:
+    """Without the loop. Between one token and a large batch, only from a graph and without what is slow to set up."""
+    between = case.tokens > 1 and not case.large
+    left_out = ("loop", COMPILED, "Liger") if between else ("loop",)
+    return replace(case, contenders=tuple(name for name in ROSTER if name not in left_out), also_eager=not between)
+
+
+def _with_versions(case: Case) -> Case:
+    asked = {entrant.peer for name, entrant in ROSTER.items() if entrant.peer and case.has(name)}
+    versions: dict[str, Any] = {peer: peers.version(peer) for peer in asked}
+    return replace(case, **versions)
+
+
+def _loads_by_shape(shapes: Iterable[str], loads: Sequence[Load]) -> dict[str, tuple[Load, ...]]:
+    found = {}
+    for shape in shapes:
+        if shape not in SHAPES:
+            raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
+        found[shape] = own = tuple(load for load in dict.fromkeys(loads) if load.fits(*SHAPES[shape][2:]))
+        if len({load.name for load in own}) < len(own):
+            raise ValueError(f"{shape} has two loads of one name, among {', '.join(load.name for load in own)}")
+    for load in loads:
+        if load.recording is not None and not any(load in own for own in found.values()):
+            wanted = ", ".join("{} has {} and {}".format(shape, *SHAPES[shape][2:]) for shape in found)
+            raise ValueError(
+                f"the {load.name} load has num_experts={load.num_experts} and top_k={load.recording.shape[1]}, "
+                f"but {wanted}"
+            )
+    return {shape: own for shape, own in found.items() if own}

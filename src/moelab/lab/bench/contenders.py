@@ -8,14 +8,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moelab.lab.bench.cases import Inputs
+from moelab.lab.bench.roster import COMPILED, OWN
 from moelab.ops import fused_moe
 from moelab.ops.backends import resolve_backend
 
 
 class Contender(NamedTuple):
+    """`function` takes its arguments as `arranged` gives them. Arranging is not timed."""
+
     function: Callable[..., Tensor]
     capturable: bool  # by a CUDA graph
     tolerance: float | None = None  # of the relative error; by default that of the dtype
+    arrange_w1: Callable[[Tensor], Tensor] = lambda w1: w1  # its gradient has this layout too
+    arrange_batch: Callable[[Inputs], Inputs] = lambda inputs: inputs
+
+    def arranged(self, batches: list[Inputs]) -> list[Inputs]:
+        w1 = self.arrange_w1(batches[0].w1)
+        return [self.arrange_batch(batch._replace(w1=w1)) for batch in batches]
+
+
+def interleaved(w1: Tensor) -> Tensor:
+    """Gate and up rows in turn."""
+    return w1.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def with_int32_ids(inputs: Inputs) -> Inputs:
+    return inputs._replace(experts=inputs.experts.int())
 
 
 def _swiglu(pre: Tensor) -> Tensor:
@@ -46,18 +64,19 @@ def grouped_mm(x: Tensor, w1: Tensor, w2: Tensor, experts: Tensor, weights: Tens
     return (unsorted.unflatten(0, experts.shape) * weights[..., None].to(x.dtype)).sum(1)
 
 
-def contenders(device: torch.device, dtype: torch.dtype) -> dict[str, Contender]:
-    # Before Hopper, grouped_mm reads the offsets on the host, and torch cannot compile it.
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    found = {
-        "moelab": Contender(fused_moe, resolve_backend("auto", device, dtype) != "reference"),
-        "loop": Contender(loop, False),
-        "grouped_mm": Contender(grouped_mm, native),
-    }
-    if native:
+def has_grouped_kernel(device: torch.device) -> bool:
+    """Before Hopper, grouped_mm reads the offsets on the host, and torch cannot compile it."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def built_in(name: str, x: Tensor) -> Contender:
+    """moelab, or one of torch's own ways, for tokens like `x`."""
+    if name == OWN:
+        return Contender(fused_moe, resolve_backend("auto", x.device, x.dtype) != "reference")
+    if name == COMPILED:
         torch.compiler.reset()  # or the ninth shape would silently run uncompiled
-        found["grouped_mm compiled"] = Contender(torch.compile(grouped_mm, fullgraph=True, dynamic=False), True)
-    return found
+        return Contender(torch.compile(grouped_mm, fullgraph=True, dynamic=False), True)
+    return {"loop": Contender(loop, False), "grouped_mm": Contender(grouped_mm, has_grouped_kernel(x.device))}[name]
 
 
 def ceiling_factors(inputs: Inputs, training: bool) -> list[tuple[Tensor, Tensor]]:

@@ -1,104 +1,151 @@
-"""The layer's benchmark: checking each way to compute `fused_moe`, then timing it."""
+"""The layer's benchmark: checking each way to compute `fused_moe`, then timing them in turns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
-from moelab.kernels.schemes import SCHEMES
 from moelab.lab.bench import timing
 from moelab.lab.bench.cases import Case, Inputs
-from moelab.lab.bench.contenders import Contender, ceiling_factors, contenders, loop
+from moelab.lab.bench.contenders import Contender, built_in, ceiling_factors, has_grouped_kernel
 from moelab.lab.bench.eight_bit import eight_bit_contender
-from moelab.lab.bench.passes import as_leaves, gradients, in_float32, results
-from moelab.lab.bench.peers import PEER, lmdeploy_int8
-from moelab.lab.bench.records import Row, checked, timed, within_memory
+from moelab.lab.bench.passes import as_leaves, gradients, reference, results
+from moelab.lab.bench.peers import ABSENT
+from moelab.lab.bench.race import Entry, entered, excuse, raced
+from moelab.lab.bench.records import UNIMPORTABLE, Row, checked
+from moelab.lab.bench.roster import CEILING, COMPILED, FLOOR, ROSTER
 from moelab.lab.devices import compute_dtype
 from moelab.lab.quantization import usable_schemes
 
 
 def layer_rows(case: Case, device: torch.device) -> Iterator[Row]:
-    dtype = compute_dtype(device)
-    batches, dy = case.draw(device, dtype)
-    for name, grad in {"forward": None, **({"training": dy} if case.large else {})}.items():
-        exact = in_float32(batches[0])
-        expected = results(loop, exact, None if grad is None else grad.float())
-        del exact
-        for contender, entry in contenders(device, dtype).items():
-            rows = _contender_rows(case, contender, entry, batches, grad, expected)
-            yield from within_memory({"pass": name, "contender": contender}, rows)
-        if case.eight_bit and grad is None:
-            peers = {PEER: "int8"} if device.type == "cuda" and case.lmdeploy not in (None, "absent") else {}
-            for contender, scheme in ({f"moelab {scheme}": scheme for scheme in SCHEMES} | peers).items():
-                rows = _eight_bit_rows(case, contender, scheme, batches, expected)
-                yield from within_memory({"pass": name, "contender": contender, "scheme": scheme}, rows)
-        del expected
-        if case.tokens * case.top_k >= 16 * case.num_experts:
-            rows = _ceiling_rows(case, batches[0], grad is not None)
-            yield from within_memory({"pass": name, "contender": "bmm ceiling"}, rows)
+    """A row for each contender, pass, load and mode. A peer that fails or is wrong gets one that says so."""
+    batches, dy = case.draw(device, compute_dtype(device))
+    field = {}
+    for name in entrants(case, device):
+        built = _built_or_excused(name, batches[0])
+        if isinstance(built, Contender):
+            field[name] = built
+        else:
+            yield {"pass": "forward"} | _labels(name) | built
+    routed = {load.name: case.route(batches, load) for load in case.loads}
+    for grad in (None, dy) if case.large else (None,):
+        entries = [entry for load, own in routed.items() for entry in _entries(case, field, load, own, grad)]
+        yield from raced(entries, case.seconds if case.large else case.seconds / 6, device)
+        del entries
     if device.type == "cuda" and not case.large:
-        hit = sum(len(batch.experts.unique()) for batch in batches) / len(batches)
-        ms = hit * (batches[0].w1[0].nbytes + batches[0].w2[0].nbytes) / timing.read_bandwidth(device)
-        yield {"pass": "forward", "contender": "weight-bytes floor", "mode": "modelled", "ms": ms}
+        for load, own in routed.items():
+            ms = _weight_bytes(own) / timing.read_bandwidth(device)
+            yield {"pass": "forward", "load": load, "contender": FLOOR, "mode": "modelled", "ms": ms}
 
 
-def _checked(
-    name: str, case: Case, actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float | None = None
-) -> float:
-    return checked(f"{name} on {case.shape} at {case.tokens} tokens", actual, expected, tolerance)
+def entrants(case: Case, device: torch.device) -> list[str]:
+    """Those of the case's contenders that are there to run on `device`. The ceiling is no way to compute the layer."""
+
+    def runs(name: str) -> bool:
+        if peer := ROSTER[name].peer:
+            return device.type == "cuda" and getattr(case, peer) not in (None, ABSENT)
+        return name != CEILING and (name != COMPILED or has_grouped_kernel(device))
+
+    return [name for name in ROSTER if case.has(name) and runs(name)]
 
 
-def _timed(case: Case, call: timing.Call, calls: int, training: bool, device: torch.device) -> Row:
-    seconds = case.seconds if case.large else case.seconds / 6
-    return timed(call, seconds, device, calls=calls, flops=case.flops * (3 if training else 1))
+def build(name: str, inputs: Inputs) -> Contender:
+    """The contender `name`, for the weights of `inputs`."""
+    scheme, peer = ROSTER[name].scheme, ROSTER[name].peer
+    if peer is None:
+        return eight_bit_contender(scheme, inputs.w1, inputs.w2) if scheme else built_in(name, inputs.x)
+    adapter = import_module(f"moelab.lab.bench.peers.{peer}")
+    return adapter.quantized_contender(scheme, inputs.w1, inputs.w2) if scheme else adapter.contender()
 
 
-def _contender_rows(
+def _built_or_excused(name: str, inputs: Inputs) -> Contender | Row:
+    entrant = ROSTER[name]
+    if entrant.scheme not in (None, *usable_schemes(inputs.x.device)):
+        return {"skipped": "no FP8 on this card"}
+    try:
+        return build(name, inputs)
+    except Exception as error:
+        if entrant.peer and isinstance(error, ImportError):  # another release, or one without its dependencies
+            return {"skipped": f"{UNIMPORTABLE} ({error})"}
+        return excuse(error, bool(entrant.peer))
+
+
+def _labels(name: str) -> Row:
+    return {"contender": name} | ({"scheme": ROSTER[name].scheme} if ROSTER[name].scheme else {})
+
+
+def _weight_bytes(batches: list[Inputs]) -> float:
+    """Of the experts that a batch hits, on average."""
+    hit = sum(len(batch.experts.unique()) for batch in batches) / len(batches)
+    return hit * (batches[0].w1[0].nbytes + batches[0].w2[0].nbytes)
+
+
+def _entries(
+    case: Case, field: dict[str, Contender], load: str, batches: list[Inputs], dy: Tensor | None
+) -> Iterator[Entry]:
+    expected = reference(batches[0], dy)
+    loads = torch.cat([batch.experts for batch in batches]).flatten().bincount(minlength=case.num_experts)
+    labels: Row = {"pass": "forward" if dy is None else "training", "load": load}
+    labels["peak_load"] = (loads.max() / loads.float().mean()).item()
+    if dy is None:
+        labels["bytes"] = _weight_bytes(batches) + 2 * batches[0].x.nbytes
+    for name, contender in field.items():
+        if dy is None or ROSTER[name].trains:
+            entries = _contender_entries(case, name, contender, batches, dy, expected)
+            yield from entered(labels | _labels(name), entries, peer=bool(ROSTER[name].peer))
+    del expected
+    if case.has(CEILING) and case.tokens * case.top_k >= 16 * case.num_experts:
+        yield from entered(labels | _labels(CEILING), _ceiling_entries(case, batches, dy is not None))
+
+
+def _contender_entries(
     case: Case, name: str, contender: Contender, batches: list[Inputs], dy: Tensor | None, expected: list[Tensor]
-) -> Iterator[Row]:
-    device = batches[0].x.device
-    row: Row = {
-        "error": _checked(name, case, results(contender.function, batches[0], dy), expected, contender.tolerance)
-    }
-    if dy is not None and device.type == "cuda":
-        leaves = as_leaves(batches[0])
-        row |= timing.training_memory(lambda: contender.function(*leaves), lambda y: gradients(y, leaves, dy))
+) -> Iterator[Entry]:
+    batches, function = contender.arranged(batches), contender.function
+    if dy is not None:
+        expected = [*expected[:2], contender.arrange_w1(expected[2]), *expected[3:]]
+    what, flops = f"{name} on {case.shape} at {case.tokens} tokens", case.flops * (1 if dy is None else 3)
+    first = partial(results, function, batches[0], dy)
 
     def call() -> list[Tensor]:
         for batch in batches[1:]:
-            results(contender.function, batch, dy)
-        return results(contender.function, batches[0], dy)
+            results(function, batch, dy)
+        return first()
 
-    yield row | {"mode": "eager"} | _timed(case, call, len(batches), dy is not None, device)
-    if contender.capturable and not case.large:
+    row: Row = {"mode": "eager", "error": checked(what, first(), expected, contender.tolerance)}
+    if case.large and batches[0].x.is_cuda:
+        if dy is None:
+            row["peak_mib"] = timing.with_peak(first)[1]
+        else:
+            leaves = as_leaves(batches[0])
+            row |= timing.training_memory(lambda: function(*leaves), lambda y: gradients(y, leaves, dy))
+    graph = contender.capturable and not case.large
+    if case.also_eager or not graph:
+        yield Entry(row, call, len(batches), flops)
+    if graph:
         replay, outputs = timing.captured(call)
         replay()
-        row = {"error": _checked(f"{name} in a graph", case, outputs, expected, contender.tolerance), "mode": "graph"}
-        yield row | _timed(case, replay, len(batches), False, device)
+        error = checked(f"{what} in a graph", outputs, expected, contender.tolerance)
+        yield Entry({"mode": "graph", "error": error}, replay, len(batches), flops)
 
 
-def _eight_bit_rows(case: Case, name: str, scheme: str, batches: list[Inputs], expected: list[Tensor]) -> Iterator[Row]:
-    if scheme not in usable_schemes(batches[0].x.device):
-        yield {"skipped": "no FP8 on this card"}
-        return
-    try:
-        function = lmdeploy_int8() if name == PEER else None
-    except (ImportError, AttributeError) as error:  # another release, or one without its dependencies
-        yield {"skipped": f"cannot be imported ({error})"}
-        return
-    contender = eight_bit_contender(scheme, batches[0].w1, batches[0].w2, function)
-    yield from _contender_rows(case, name, contender, batches, None, expected)
-
-
-def _ceiling_rows(case: Case, inputs: Inputs, training: bool) -> Iterator[Row]:
-    factors, device = ceiling_factors(inputs, training), inputs.x.device
-    last_expert = [torch.bmm(left, right)[-1].clone() for left, right in factors]
-    error = _checked("bmm", case, last_expert, [left[-1].float() @ right[-1].float() for left, right in factors])
+def _ceiling_entries(case: Case, batches: list[Inputs], training: bool) -> Iterator[Entry]:
+    """As for a contender, each batch has rows of its own, and one replay of a graph covers them all."""
+    factors = [ceiling_factors(batch, training) for batch in batches]
+    last_expert = [torch.bmm(left, right)[-1].clone() for left, right in factors[0]]
+    exact = [left[-1].float() @ right[-1].float() for left, right in factors[0]]
+    row = {"error": checked(f"bmm on {case.shape} at {case.tokens} tokens", last_expert, exact)}
 
     def call() -> None:
-        for left, right in factors:
-            torch.bmm(left, right)
+        for products in factors:
+            for left, right in products:
+                torch.bmm(left, right)
 
-    graph = device.type == "cuda" and not case.large
-    timed = _timed(case, timing.captured(call)[0] if graph else call, 1, training, device)
-    yield {"error": error, "mode": "graph" if graph else "eager"} | timed
+    flops = case.flops * (3 if training else 1)
+    if batches[0].x.is_cuda and not case.large:
+        yield Entry(row | {"mode": "graph"}, timing.captured(call)[0], len(batches), flops)
+    else:
+        yield Entry(row | {"mode": "eager"}, call, len(batches), flops)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moelab.lab.bench.cases import Inputs
+from moelab.lab.bench.contenders import loop
 
 
 def in_float32(inputs: Inputs) -> Inputs:
@@ -27,3 +28,18 @@ def results(function: Callable[..., Tensor], inputs: Inputs, dy: Tensor | None) 
     leaves = as_leaves(inputs)
     y = function(*leaves)
     return [y.detach(), *gradients(y, leaves, dy)]
+
+
+def reference(inputs: Inputs, dy: Tensor | None) -> list[Tensor]:
+    """The `results` of the loop in float32.
+
+    For bfloat16 inputs it multiplies in TF32, which holds them exactly and is several times as fast.
+    """
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    if inputs.x.dtype == torch.bfloat16:
+        settings.fp32_precision = "tf32"
+    try:
+        return results(loop, in_float32(inputs), None if dy is None else dy.float())
+    finally:
+        settings.fp32_precision = before

@@ -1,7 +1,7 @@
 """What all benchmarks share: rows that are checked and timed, and records that survive a kill."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,11 @@ from moelab.lab.provenance import describe, result_key
 from moelab.storage import load_json, save_json
 
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
+OUT_OF_MEMORY, UNIMPORTABLE = _CURABLE = "out of memory", "cannot be imported"  # a case with these is measured again
+_UNRECORDED = "large", "seconds", "contenders", "loads", "also_eager"
 Row = dict[str, Any]
 Measure = Callable[[Any, torch.device], Iterator[Row]]
+Prepare = Callable[[Sequence[Any], torch.device], None]
 
 
 def benchmark(
@@ -26,26 +29,30 @@ def benchmark(
     device: str | torch.device = "cpu",
     folder: Path | None = None,
     progress: bool = True,
+    prepare: Prepare | None = None,
 ) -> dict[str, Any]:
     """The record of docs/formats.md: the rows of `measure(case, device)`, each with the fields of its dataclass.
 
     With a `folder`, each case is saved there with all its contenders, and reused while code and device are the same.
+    `prepare` is first called with the cases that are left to measure, and the device.
     """
     device, rows = find_device(device), []
-    for case in tqdm(cases, unit="case", disable=not progress):
-        path = folder and folder / f"{result_key([measure.__name__, asdict(case)], device)}.json"
+    paths = [folder and folder / f"{result_key([measure.__name__, repr(case)], device)}.json" for case in cases]
+    if prepare:
+        prepare([case for case, path in zip(cases, paths, strict=True) if not (path and path.exists())], device)
+    for case, path in zip(tqdm(cases, unit="case", disable=not progress), paths, strict=True):
         if path and path.exists():
             record = load_json("benchmark", path)
         else:
             record = _measure_case(case, measure, device)
-            if path and not any("skipped" in row for row in record["rows"]):  # memory may be free next time
+            if path and not any(row.get("skipped", "").startswith(_CURABLE) for row in record["rows"]):
                 save_json("benchmark", record, path)
         rows += record["rows"]
     return {"environment": describe(device), "rows": rows}
 
 
 def _measure_case(case: Any, measure: Measure, device: torch.device) -> dict[str, Any]:
-    sizes = {name: value for name, value in asdict(case).items() if name not in ("large", "seconds")}
+    sizes = {field.name: getattr(case, field.name) for field in fields(case) if field.name not in _UNRECORDED}
     with selected(device):
         rows = list(within_memory(sizes, measure(case, device)))
         torch.cuda.empty_cache()
@@ -57,7 +64,7 @@ def within_memory(labels: Row, rows: Iterator[Row]) -> Iterator[Row]:
     try:
         yield from (labels | row for row in rows)
     except torch.OutOfMemoryError:
-        yield labels | {"skipped": "out of memory"}
+        yield labels | {"skipped": OUT_OF_MEMORY}
 
 
 def checked(what: str, actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float | None = None) -> float:

@@ -28,7 +28,7 @@ class RoutingCase:
 
 
 def routing_cases(profile: str, tokens: Iterable[int] | None = None) -> list[RoutingCase]:
-    return [RoutingCase(count, SIZES[profile].seconds / 3) for count in token_counts(profile, tokens)]
+    return [RoutingCase(count, SIZES[profile].seconds / 10) for count in token_counts(profile, tokens)]
 
 
 def _plain_torch(logits: Tensor, bias: Tensor) -> Routed:

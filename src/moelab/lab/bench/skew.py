@@ -12,6 +12,7 @@ from moelab.kernels.activations import ACTIVATIONS
 from moelab.lab.bench import timing
 from moelab.lab.bench.cases import Case, Inputs
 from moelab.lab.bench.contenders import loop
+from moelab.lab.bench.loads import skewed_experts
 from moelab.lab.bench.passes import as_leaves, gradients, in_float32, results
 from moelab.lab.bench.records import Row, checked, timed, within_memory
 from moelab.lab.devices import compute_dtype
@@ -37,12 +38,6 @@ def skew_cases(profile: str, points: Iterable[tuple[int, float]]) -> list[SkewCa
         shape = f"{num_experts} experts, skew {skew:g}"
         found.append(SkewCase(shape, tokens, dim, hidden_dim, num_experts, top_k, True, seconds, skew=skew))
     return found
-
-
-def skewed_experts(tokens: int, num_experts: int, top_k: int, skew: float) -> Tensor:
-    """Ids [T, K] from Gaussian logits, less `skew`·ln(e + 1) for expert e. Every device gets the same."""
-    logits = torch.randn(tokens, num_experts, generator=torch.Generator().manual_seed(0))
-    return (logits - skew * torch.arange(1, num_experts + 1).log()).topk(top_k).indices
 
 
 def padded(x: Tensor, w1: Tensor, w2: Tensor, experts: Tensor, weights: Tensor, capacity: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 Call = Callable[[], object]
 
 
-def _laps(call: Call, count: int, device: torch.device) -> list[float]:
+def laps(call: Call, count: int, device: torch.device) -> list[float]:
     """The milliseconds of each of `count` back-to-back calls."""
     if device.type == "cpu":
         stamps = [time.perf_counter()]
@@ -34,8 +34,8 @@ def quantiles(call: Call, seconds: float, device: torch.device) -> np.ndarray:
 
     They follow, without a pause, 5/6 as many untimed calls: a GPU slows down once it reaches its power limit.
     """
-    count = max(3, round(1e3 * seconds / min(_laps(call, 2, device))))
-    return np.quantile(_laps(call, count + count * 5 // 6, device)[-count:], [0.1, 0.5, 0.9])
+    count = max(3, round(1e3 * seconds / min(laps(call, 2, device))))
+    return np.quantile(laps(call, count + count * 5 // 6, device)[-count:], [0.1, 0.5, 0.9])
 
 
 def captured(call: Call) -> tuple[Call, Any]:
@@ -43,14 +43,29 @@ def captured(call: Call) -> tuple[Call, Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = call()
-    return graph.replay, result
+    return partial(_replay, graph, call), result
+
+
+def _replay(graph: torch.cuda.CUDAGraph, _owner_of_its_inputs: Call) -> None:
+    graph.replay()
+
+
+def read_bandwidth(device: torch.device, mib: int = 2048) -> float:
+    """Bytes per ms, from summing so many MiB. It is measured once."""
+    return _read_bandwidth(device, mib)
 
 
 @cache
-def read_bandwidth(device: torch.device) -> float:
-    """Bytes per ms, from summing 2 GiB."""
-    buffer = torch.empty(2**29, device=device).normal_(generator=torch.Generator(device))
+def _read_bandwidth(device: torch.device, mib: int) -> float:
+    buffer = torch.empty(mib * 2**18, device=device).normal_(generator=torch.Generator(device))
     return buffer.nbytes / quantiles(buffer.sum, 0.05, device)[1]
+
+
+def with_peak(call: Call) -> tuple[Any, float]:
+    """The result of `call`, and the most MiB of GPU memory that it held above its inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return call(), (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def training_memory(

@@ -10,15 +10,18 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from moelab.lab.bench.records import Measure, benchmark
+from moelab.lab.bench.loads import Load
+from moelab.lab.bench.recorded import short_run_load
+from moelab.lab.bench.records import Measure, Prepare, benchmark
 from moelab.lab.config import Config, find_profile
-from moelab.lab.corpus import load_corpus
+from moelab.lab.corpus import Corpus, load_corpus
+from moelab.lab.devices import find_device
 from moelab.lab.study import tables
 from moelab.lab.study.stats import interval, verdict
 from moelab.lab.sweep import Runs, sweep
 from moelab.storage import atomic, load_json, save_json
 
-CLAIMS, PUBLISHED = "claims.json", "published"
+CLAIMS, PUBLISHED, SEPARATE = "claims.json", "published", "separate"
 
 
 class Study:
@@ -57,11 +60,7 @@ class Study:
     ) -> Runs:
         path = self.folder / "sweep.json"
         if self.measure:
-            corpus = load_corpus(
-                source and Path(source).expanduser().absolute(),
-                vocab_size=self.profile.vocab_size,
-                text_field=text_field,
-            )
+            corpus = self._corpus(source, text_field)
             jobs = 1 if self.profile.name == "smoke" else None
             runs = sweep(arms, seeds, corpus, self._cache, device=self.profile.device, jobs=jobs, schemes=schemes)
             save_json("sweep", {"runs": runs}, path)
@@ -71,14 +70,44 @@ class Study:
         print(f"{sum(map(len, runs.values()))} runs on {first['corpus']['name']}.", _origin(first["environment"]))
         return runs
 
-    def benchmark(self, cases: Sequence[Any], rows: Measure, name: str = "benchmark") -> dict[str, Any]:
+    def benchmark(
+        self, cases: Sequence[Any], rows: Measure, name: str = "benchmark", *, prepare: Prepare | None = None
+    ) -> dict[str, Any]:
         path = self.folder / f"{name}.json"
         if self.measure:
-            save_json("benchmark", benchmark(cases, rows, device=self.profile.device, folder=self._cache), path)
+            record = benchmark(cases, rows, device=self.profile.device, folder=self._cache, prepare=prepare)
+            save_json("benchmark", record, path)
         record = self._load("benchmark", path)
         self._environment = record["environment"]
-        print(_origin(record["environment"]), *tables.skipped(record), sep="\n")
+        print(_origin(record["environment"]), *tables.peers_found(record), *tables.skipped(record), sep="\n")
         return record
+
+    def separate_runs(self) -> dict[str, dict[str, Any]]:
+        """The records that `moelab bench --out` saved in this notebook's subfolder `separate`, by file name."""
+        runs = {}
+        for path in sorted((self.folder / SEPARATE).glob("*.json")):
+            runs[path.name] = record = load_json("benchmark", path)
+            if not all("pass" in row or "skipped" in row for row in record["rows"]):
+                raise ValueError(f"{path} is not a record of the layer's benchmark")
+            other_code = record["environment"]["code"] != self._environment.get("code")
+            origin = (
+                f"{path.name}: {_origin(record['environment'])}{' It ran other code than this notebook.' * other_code}"
+            )
+            print(origin, *tables.peers_found(record), *tables.skipped(record), sep="\n")
+        return runs
+
+    def recorded_loads(
+        self, shapes: Iterable[str], tokens: int, source: str | None = None, text_field: str = "text"
+    ) -> list[Load]:
+        """For each of `shapes`, the routing of a briefly trained model. There are none when redrawing."""
+        if not self.measure:
+            return []
+        corpus, device = self._corpus(source, text_field), find_device(self.profile.device)
+        return [short_run_load(self.profile, shape, tokens, corpus, self._cache, device) for shape in shapes]
+
+    def _corpus(self, source: str | None, text_field: str) -> Corpus:
+        path = source and Path(source).expanduser().absolute()
+        return load_corpus(path, vocab_size=self.profile.vocab_size, text_field=text_field)
 
     def _load(self, kind: str, path: Path) -> dict[str, Any]:
         if not path.exists():

@@ -8,7 +8,8 @@ import pandas as pd
 import torch
 
 from moelab.lab import metrics
-from moelab.lab.bench.peers import PEER
+from moelab.lab.bench.peers import ABSENT, PEERS
+from moelab.lab.bench.roster import CEILING, ROSTER, counterpart
 from moelab.lab.config import Config
 from moelab.lab.factories import is_preset
 from moelab.lab.study.stats import interval
@@ -110,13 +111,22 @@ def with_intervals(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def timings(record: Mapping[str, Any], value: str = "ms") -> pd.DataFrame:
-    """A benchmark's `value` with a row for each (pass, tokens, mode, contender) and a column for each shape."""
+    """A benchmark's `value` with a row for each (pass, tokens, mode, contender) and a column for each shape.
+
+    If it has several loads, the rows are by load too.
+    """
     rows = pd.DataFrame(record["rows"])
     if value not in rows:
         return pd.DataFrame()
     rows = rows.dropna(subset=value)
-    table = rows.pivot(index=["pass", "tokens", "mode", "contender"], columns="shape", values=value)
+    by_load = ["load"] if "load" in rows and rows["load"].nunique() > 1 else []
+    table = rows.pivot(index=["pass", "tokens", "mode", *by_load, "contender"], columns="shape", values=value)
     return table[rows["shape"].unique()].sort_index()
+
+
+def stacked(record: Mapping[str, Any], *values: str) -> pd.DataFrame:
+    """The `timings` of those `values` that were measured, one above the other."""
+    return pd.concat({value: table for value in values if len(table := timings(record, value))})
 
 
 def routing_times(record: Mapping[str, Any]) -> pd.DataFrame:
@@ -131,14 +141,14 @@ def speedups(record: Mapping[str, Any], scheme: str | None = None) -> pd.DataFra
     With a `scheme`, over that of moelab in this scheme. Other schemes are left out.
     """
     times = timings({"rows": [row for row in record["rows"] if row.get("scheme") in (None, scheme)]})
-    is_own = times.index.get_level_values("contender") == (f"moelab {scheme}" if scheme else "moelab")
+    is_own = times.index.get_level_values("contender") == counterpart(scheme)
     own = times[is_own].droplevel("contender").reindex(times[~is_own].index.droplevel("contender"))
     return (times[~is_own] / own.to_numpy()).dropna(how="all")
 
 
 def losses(record: Mapping[str, Any], scheme: str | None = None) -> pd.DataFrame:
     """The cells in which a whole computation, and not just the ceiling, is over 5% faster than moelab."""
-    ratios = speedups(record, scheme).drop("bmm ceiling", level="contender", errors="ignore")
+    ratios = speedups(record, scheme).drop(CEILING, level="contender", errors="ignore")
     return ratios.where(ratios < 1 / 1.05).dropna(how="all")
 
 
@@ -152,7 +162,19 @@ def skipped(record: Mapping[str, Any]) -> list[str]:
     """A line for each part of a benchmark that was not measured."""
     rows = (_UNNAMED | row for row in record["rows"] if "skipped" in row)
     lines = ["Not measured, {skipped}: {contender} {pass} on {shape} at {tokens} tokens".format(**row) for row in rows]
-    versions = {row.get("lmdeploy") for row in record["rows"]} - {None}
-    if versions and all(row.get("contender") != PEER for row in record["rows"]):
-        lines.append(f"Not measured: lmdeploy {'is absent' if 'absent' in versions else 'needs a GPU'}")
+    entered = {ROSTER[row["contender"]].peer for row in record["rows"] if row.get("contender") in ROSTER}
+    for peer, version in peer_versions(record).items():
+        if peer not in entered:
+            lines.append(f"Not measured: {peer} {'is absent' if version == ABSENT else 'needs a GPU'}")
     return lines
+
+
+def peer_versions(record: Mapping[str, Any]) -> dict[str, str]:
+    """Of the peers that a benchmark asked for."""
+    return {peer: row[peer] for peer in PEERS for row in record["rows"] if row.get(peer)}
+
+
+def peers_found(record: Mapping[str, Any]) -> list[str]:
+    """A line with the versions of the peers that were installed, if any was."""
+    found = [f"{peer} {version}" for peer, version in peer_versions(record).items() if version != ABSENT]
+    return [f"Peers: {', '.join(found)}."] if found else []

@@ -1,20 +1,63 @@
 """Figures of a benchmark."""
 
+import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from moelab.lab.bench.peers import PEER
+from moelab.lab.bench.cases import SHAPES
+from moelab.lab.bench.roster import CEILING, COMPILED, FLOOR, OWN
 from moelab.lab.study.plots.style import COLOURS, MARKERS, bar_places, new_panels, plain_log_ticks
+from moelab.lab.study.targets import OVER_BASELINE, PASSES, title
 
+# Each contender's colour and marker.
 CONTENDERS = {
-    "moelab": COLOURS[0],
-    "grouped_mm compiled": COLOURS[2],
-    "grouped_mm": COLOURS[1],
-    "loop": COLOURS[4],
-    "bmm ceiling": "#999999",
-    "weight-bytes floor": "#000000",
+    OWN: (COLOURS[0], "o"),
+    "SonicMoE": (COLOURS[3], "*"),
+    "triton_kernels": (COLOURS[5], "s"),
+    "lmdeploy": (COLOURS[4], "P"),
+    "Liger": ("#7A5230", "X"),
+    COMPILED: (COLOURS[2], "D"),
+    "grouped_mm": (COLOURS[1], "^"),
+    "loop": ("#C9BE2E", "v"),
+    CEILING: ("#999999", "_"),
+    FLOOR: ("#000000", "_"),
 }
-EIGHT_BIT = {"moelab int8": COLOURS[5], "moelab fp8": COLOURS[1], "moelab fp8_block": COLOURS[2], PEER: COLOURS[3]}
+EIGHT_BIT = {
+    "moelab int8": (COLOURS[0], "o-"),
+    "lmdeploy int8": (COLOURS[0], "P--"),
+    "moelab fp8": (COLOURS[1], "o-"),
+    "lmdeploy fp8": (COLOURS[1], "P--"),
+    "moelab fp8_block": (COLOURS[2], "o-"),
+}
+
+
+def _legend(figure: Figure, panels: list[Axes], columns: int = 8) -> None:
+    """One for all panels, in the order of the tables above."""
+    handles = {
+        label: handle for axes in panels for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    known = [*CONTENDERS, *EIGHT_BIT]
+    labels = sorted(handles, key=lambda label: known.index(label) if label in known else len(known))
+    shown = [handles[label] for label in labels]
+    figure.legend(shown, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize="small")
+
+
+def _mark(axes: Axes, name: str, x: pd.Series, y: pd.Series, size: float) -> None:
+    """moelab's marks are small, full and on top, so that they hide no other."""
+    colour, marker = CONTENDERS[name]
+    face, size, layer = (colour, 0.6 * size, 3) if name == OWN else ("none", size, 2)
+    axes.plot(x, y, marker, mec=colour, mfc=face, ms=size, zorder=layer, label=name)
+
+
+def _in_best_mode(rows: pd.DataFrame) -> pd.DataFrame:
+    """At each batch size, the rows from a graph if there are any."""
+    from_graph = rows["mode"] == "graph"
+    return rows[from_graph | ~rows["tokens"].isin(rows[from_graph]["tokens"])]
+
+
+def _rate_unit(tflops: float) -> tuple[str, int]:
+    return ("TFLOP/s", 1) if tflops >= 10 else ("GFLOP/s", 1000)
 
 
 def throughput(rows: pd.DataFrame, device: str) -> Figure:
@@ -22,63 +65,120 @@ def throughput(rows: pd.DataFrame, device: str) -> Figure:
     rows = rows[
         (rows["tokens"] == rows["tokens"].max()) & (rows["mode"] == "eager") & rows["contender"].isin(CONTENDERS)
     ]
-    unit, scale = ("TFLOP/s", 1) if rows["tflops"].max() >= 10 else ("GFLOP/s", 1000)
-    rows = rows.assign(rate=rows["tflops"] * scale)
-    shapes, names = list(rows["shape"].unique()), [name for name in CONTENDERS if name in set(rows["contender"])]
+    unit, scale = _rate_unit(rows["tflops"].max())
+    rows, shapes = rows.assign(rate=rows["tflops"] * scale), list(rows["shape"].unique())
     figure, panels = new_panels(rows["pass"].nunique(), height=3.8, sharey=True)
-    for axes, (title, part) in zip(panels, rows.groupby("pass"), strict=True):
+    for axes, (kind, part) in zip(panels, rows.groupby("pass"), strict=True):
+        names = [name for name in CONTENDERS if name in set(part["contender"])]
         for index, name in enumerate(names):
             own = part[part["contender"] == name].set_index("shape").reindex(shapes)
             whiskers = [abs(own["rate"] * (own["ms"] / own[edge] - 1)) for edge in ("ms_p90", "ms_p10")]
-            places = bar_places(len(shapes), index, len(names))
-            bars = axes.bar(places, own["rate"], 0.8 / len(names), yerr=whiskers, color=CONTENDERS[name], label=name)
-            axes.bar_label(bars, fmt="{:.0f}", fontsize=7)
+            places, colour = bar_places(len(shapes), index, len(names)), CONTENDERS[name][0]
+            bars = axes.bar(places, own["rate"], 0.8 / len(names), yerr=whiskers, color=colour, label=name)
+            axes.bar_label(bars, fmt="{:.0f}", fontsize=7, rotation=90, padding=2)
         axes.set_xticks(range(len(shapes)), shapes)
         axes.xaxis.grid(False)
-        axes.set_title({"training": "forward + backward"}.get(str(title), str(title)))
+        axes.set(title=PASSES[str(kind)], ymargin=0.1)
     panels[0].set_ylabel(f"{unit} (higher is better)")
     figure.suptitle(f"{rows['tokens'].max()} tokens on {device}")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(names), frameon=False)
+    _legend(figure, panels)
+    return figure
+
+
+def over_baseline(rows: pd.DataFrame) -> Figure:
+    """`standings.of_runs` in a panel for each pass and batch size. A grey band holds the contenders of one run."""
+    rows = _in_best_mode(rows[rows["contender"].isin(CONTENDERS) & (rows["load"] == "balanced")])
+    rows = rows.dropna(subset="over_baseline").sort_values(["tokens", "pass"], ascending=False, kind="stable")
+    groups = rows.groupby(["pass", "tokens", "mode"], sort=False)
+    columns = min(max(groups.ngroups, 1), 3)
+    figure, panels = new_panels(columns, max(-(-groups.ngroups // columns), 1), height=3.3)
+    for axes, ((kind, tokens, mode), part) in zip(panels, groups, strict=False):
+        shapes, runs = [shape for shape in SHAPES if shape in set(part["shape"])], list(part["run"].unique())
+        for index, run in enumerate(runs):
+            places = pd.Series(bar_places(len(shapes), index, len(runs), 0.7), shapes)
+            for place in places:
+                axes.axvspan(place - 0.3 / len(runs), place + 0.3 / len(runs), color="#F2F2F2", lw=0, zorder=0)
+            for name, own in part[part["run"] == run].groupby("contender"):
+                _mark(axes, str(name), places[own["shape"]], own["over_baseline"], 8)
+        if limits := OVER_BASELINE.get((kind, tokens, mode)):
+            centres, own_limits = np.arange(len(shapes)), pd.Series(limits, list(SHAPES))[shapes]
+            axes.hlines(own_limits, centres - 0.4, centres + 0.4, "#000000", lw=1, label="target")
+        axes.axhline(1, color="#999999", lw=1)
+        axes.set(title=title(kind, tokens, mode), yscale="log")
+        axes.set_xticks(range(len(shapes)), shapes)
+        axes.xaxis.grid(False)
+        low, high = axes.get_ylim()
+        ticks = [0.5, 0.8, 1, 1.2, 1.5, 2, 3, 5, 10, 20, 50] + [1.1] * int(high < 3)
+        axes.set_yticks(ticks := [tick for tick in ticks if low <= tick <= high], map("{:g}".format, ticks))
+        axes.minorticks_off()
+    for axes in panels[::columns]:
+        axes.set_ylabel("time over the baseline (lower is better)")
+    for axes in panels[groups.ngroups :]:
+        axes.set_visible(False)
+    _legend(figure, panels, 9)
+    return figure
+
+
+def roofline(rows: pd.DataFrame, tflops: float, tb_per_s: float) -> Figure:
+    """Forward speed against FLOPs per byte of the weights hit, the tokens and the output, under the measured roofs."""
+    rows = rows[(rows["pass"] == "forward") & rows["contender"].isin(set(CONTENDERS) - {CEILING, FLOOR})]
+    rows, (unit, scale) = _in_best_mode(rows), _rate_unit(tflops)
+    rows = rows.assign(intensity=1e9 * rows["tflops"] * rows["ms"] / rows["bytes"], rate=scale * rows["tflops"])
+    ridge = tflops / tb_per_s
+    corners = np.array([min(rows["intensity"].min(), ridge) / 1.5, ridge, max(rows["intensity"].max(), ridge) * 1.5])
+    figure, panels = new_panels(rows["shape"].nunique(), height=4.2, sharey=True)
+    for axes, (shape, part) in zip(panels, rows.groupby("shape", sort=False), strict=True):
+        roof = f"roof: {tb_per_s:.3g} TB/s, {scale * tflops:.0f} {unit}"
+        axes.loglog(corners, scale * np.minimum(tb_per_s * corners, tflops), color="#000000", lw=1, label=roof)
+        for name, own in part.groupby("contender"):
+            _mark(axes, str(name), own["intensity"], own["rate"], 6)
+        for row in part[part["contender"] == OWN].itertuples():
+            above = row.intensity, scale * min(tb_per_s * row.intensity, tflops)
+            axes.annotate(row.tokens, above, (-1, 3), textcoords="offset points", ha="right", size=7)
+        axes.set(title=shape, xlabel="FLOPs per byte", xmargin=0.1, ymargin=0.08)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+    panels[0].set_ylabel(f"forward {unit} (higher is better)")
+    _legend(figure, panels, 5)
     return figure
 
 
 def latency(rows: pd.DataFrame) -> Figure:
-    """Forward time against batch size, a panel for each shape."""
+    """Forward time against batch size, a panel for each shape. Small batches are from a graph, if any is."""
     rows = rows[(rows["pass"] == "forward") & rows["contender"].isin(CONTENDERS)]
+    is_floor, sizes = rows["contender"] == FLOOR, sorted(set(rows["tokens"]))
+    rows = pd.concat([_in_best_mode(rows[~is_floor]), rows[is_floor]])
     figure, panels = new_panels(rows["shape"].nunique(), height=4.2)
-    styles, handles = {"eager": "-", "graph": "--", "modelled": ":"}, {}
     for axes, (shape, part) in zip(panels, rows.groupby("shape", sort=False), strict=True):
-        for (name, mode), line in part.groupby(["contender", "mode"], sort=False):
-            marker = MARKERS[list(CONTENDERS).index(name)]
-            (handles[f"{name}, {mode}"],) = axes.loglog(
-                line["tokens"], line["ms"], styles[mode], color=CONTENDERS[name], marker=marker, markersize=3, lw=1.2
-            )
+        for name, line in part.groupby("contender"):
+            colour, marker = CONTENDERS[str(name)]
+            looks = {"ls": ":" if name in (CEILING, FLOOR) else "-", "zorder": 3 if name == OWN else 2}
+            times = line.set_index("tokens")["ms"].reindex(sizes)  # with gaps where it did not run
+            axes.loglog(times, color=colour, marker=marker, ms=3, lw=1.1, label=name, **looks)
         axes.set(title=shape, xlabel="tokens")
-        axes.set_xticks(part["tokens"].unique(), part["tokens"].unique(), fontsize="small")
+        axes.set_xticks(sizes, sizes, fontsize="small")
         plain_log_ticks(axes)
     panels[0].set_ylabel("forward time (ms, lower is better)")
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False, fontsize="small")
+    _legend(figure, panels, 5)
     return figure
 
 
 def eight_bit_speed(rows: pd.DataFrame) -> Figure:
-    """Forward speed over that of unquantised moelab, a panel for each batch size and mode."""
-    times = rows[rows["pass"] == "forward"].pivot(index=["tokens", "mode", "shape"], columns="contender", values="ms")
-    shapes, names = list(rows["shape"].unique()), [name for name in EIGHT_BIT if name in times]
-    speeds = times[names].rdiv(times["moelab"], axis=0).dropna(how="all").groupby(["tokens", "mode"])
-    figure, panels = new_panels(speeds.ngroups, height=3.6, sharey=True)
-    for axes, ((tokens, mode), part) in zip(panels, speeds, strict=True):
-        for index, name in enumerate(names):
-            heights = part[name].droplevel(["tokens", "mode"]).reindex(shapes)
-            places = bar_places(len(shapes), index, len(names))
-            bars = axes.bar(places, heights, 0.8 / len(names), color=EIGHT_BIT[name], label=name)
-            axes.bar_label(bars, fmt="{:.2f}", fontsize=7, rotation=90, padding=2)
-        axes.axhline(1, color=CONTENDERS["moelab"], lw=1, zorder=0.9)
-        axes.set_xticks(range(len(shapes)), shapes)
-        axes.xaxis.grid(False)
-        axes.set(title=f"{tokens} tokens, {mode}", ymargin=0.15)
+    """Forward speed over that of unquantised moelab, a panel for each shape. Small batches are from a graph."""
+    rows = _in_best_mode(rows[(rows["pass"] == "forward") & rows["contender"].isin([OWN, *EIGHT_BIT])])
+    figure, panels = new_panels(rows["shape"].nunique(), height=3.6, sharey=True)
+    for axes, (shape, part) in zip(panels, rows.groupby("shape", sort=False), strict=True):
+        times = part.pivot(index="tokens", columns="contender", values="ms")
+        speeds = times.drop(columns=OWN).rdiv(times[OWN], axis=0).dropna(how="all")
+        for name, line in speeds.items():
+            colour, looks = EIGHT_BIT[str(name)]
+            axes.plot(line.to_numpy(), looks, color=colour, ms=4, lw=1.2, label=name)
+        axes.axhline(1, color="#999999", lw=1)
+        axes.set_xticks(range(len(speeds)), speeds.index, fontsize="small")
+        axes.set(title=shape, xlabel="tokens")
     panels[0].set_ylabel("speed over unquantised moelab")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(names), frameon=False)
+    _legend(figure, panels)
     return figure
 
 

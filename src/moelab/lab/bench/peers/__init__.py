@@ -1,0 +1,23 @@
+"""Other libraries' kernels, which join the benchmark if they can be imported. moelab depends on none of them.
+
+Each module here imports its peer, and has a function `contender`.
+"""
+
+from importlib import metadata
+from importlib.util import find_spec
+
+ABSENT = "absent"
+# Each adapter's name, with the package that it imports and the distribution that has the version.
+PEERS = {
+    "sonicmoe": ("sonicmoe", "sonic-moe"),
+    "triton_kernels": ("triton_kernels", "triton_kernels"),
+    "lmdeploy": ("lmdeploy", "lmdeploy"),
+    "liger": ("liger_kernel", "liger-kernel"),
+}
+
+
+def version(peer: str) -> str:
+    package, distribution = PEERS[peer]
+    if find_spec(package) is None:
+        return ABSENT
+    return next((found.version for found in metadata.distributions(name=distribution)), "unknown")

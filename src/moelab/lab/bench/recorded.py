@@ -1,0 +1,70 @@
+"""Loads from the routing of trained lab models."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from moelab.checks import check_choice
+from moelab.lab import checkpoint
+from moelab.lab.bench.cases import SHAPES
+from moelab.lab.bench.loads import BALANCED, SKEWED, Load
+from moelab.lab.config import Config, Profile
+from moelab.lab.corpus import Corpus, load_corpus
+from moelab.lab.devices import autocast, selected
+from moelab.lab.evaluate import pick_windows
+from moelab.lab.factories import gate_name, is_preset
+from moelab.lab.model import LanguageModel
+from moelab.lab.sweep import run_key
+from moelab.lab.train import train
+
+_CHECKPOINT = "checkpoint.pt"
+_TOKENS = 16384
+# The layers and steps of a short run, and the windows that it is scored on.
+_SHORT_RUNS = {"smoke": (1, 1, 1), "cpu": (1, 30, 16), "gpu": (2, 200, 64)}
+
+
+def find_load(text: str, device: torch.device, source: str | None = None, text_field: str = "text") -> Load:
+    """A load by its name, or that of the run in the folder `text`, which was trained on the corpus `source`."""
+    for load in (BALANCED, SKEWED):
+        if text == load.name:
+            return load
+    if not (path := Path(text, _CHECKPOINT)).is_file():
+        raise ValueError(f"a load is balanced, skewed or a folder that moelab train saved, but there is no {path}")
+    vocab_size = checkpoint.load(path)["run"]["corpus"]["vocab_size"]
+    return _recorded(path, load_corpus(source, vocab_size=vocab_size, text_field=text_field), device, _TOKENS)
+
+
+def short_run_load(
+    profile: Profile, shape: str, tokens: int, corpus: Corpus, cache: Path, device: torch.device
+) -> Load:
+    """Train the profile's model briefly with the E and K of `shape`, unless `cache` has it, and record its routing."""
+    check_choice("shape", shape, SHAPES)
+    (*_, num_experts, top_k), (layers, steps, windows) = SHAPES[shape], _SHORT_RUNS[profile.name]
+    config = replace(
+        profile.config, num_experts=num_experts, top_k=top_k, layers=layers, steps=steps, eval_windows=windows
+    )
+    path = cache / run_key(config, corpus, device) / _CHECKPOINT
+    train(config, corpus, device=device, checkpoint=path, progress=False)
+    return _recorded(path, corpus, device, tokens)
+
+
+@torch.no_grad()
+def _recorded(path: Path, corpus: Corpus, device: torch.device, tokens: int) -> Load:
+    """The ids that the last layer gives to about so many `tokens` of held-out text."""
+    saved = checkpoint.load(path)
+    config, trained_on = Config.from_json(saved["run"]["config"]), saved["run"]["corpus"]
+    if config.dense or not is_preset(config.gate):  # building the user's gate would run code that a file names
+        kind = "is dense" if config.dense else f"has the gate {gate_name(config.gate)}"
+        raise ValueError(f"only a preset's routing can be recorded, but the model in {path.parent} {kind}")
+    if trained_on["fingerprint"] != corpus.fingerprint:
+        raise ValueError(
+            f"{path.parent} was trained on {trained_on['name']}, not on this {corpus.name}; give its corpus"
+        )
+    config = replace(config, backend="auto", eval_windows=-(-tokens // config.context))
+    model = LanguageModel(config, corpus.vocab_size).to(device).eval()
+    model.load_state_dict(saved["model"])
+    windows = pick_windows(corpus.windows("held_out", config.context), config, device)[:, :-1]
+    with selected(device), autocast(device):
+        ids = [model.features(batch)[1][-1].experts for batch in windows.split(config.batch // config.accumulation)]
+    return Load.replaying("recorded", torch.cat(ids), config.num_experts)

@@ -1,0 +1,93 @@
+"""Filling the compilers' caches on disk from many processes, so that the one that measures compiles next to nothing."""
+
+import multiprocessing
+import sys
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from joblib import cpu_count
+
+from moelab.lab.bench.cases import Case
+from moelab.lab.bench.layer import build, entrants
+from moelab.lab.bench.passes import results
+from moelab.lab.bench.roster import COMPILED, ROSTER
+from moelab.lab.devices import compute_dtype, selected
+
+_BYTES_EACH = 6 * 2**30  # of GPU memory that a process needs on average
+_UNCOMPILED = ("loop", "grouped_mm")
+
+
+class _Job(NamedTuple):
+    contender: str
+    cases: list[Case]
+    share: tuple[int, int] | None = None  # of SonicMoE's search
+
+
+def warm_up(cases: Sequence[Case], device: torch.device, jobs: int | None = None) -> None:
+    """Run each contender of `cases` once, in `jobs` processes: by default as many as the cores and the GPU hold.
+
+    Nothing but compiled code is kept. What fails here is left for the benchmark to find and report.
+    """
+    if device.type != "cuda":
+        return
+    jobs = jobs or min(cpu_count(), torch.cuda.mem_get_info(device)[0] // _BYTES_EACH)
+    todo = _jobs(cases, device, jobs)
+    if min(jobs, len(todo)) < 2:
+        return
+    spawn = multiprocessing.get_context("spawn")
+    with suppress(BrokenExecutor), ProcessPoolExecutor(min(jobs, len(todo)), spawn) as pool:
+        for _ in range(2):  # the second time, those that the others left no memory
+            done = pool.map(_run, todo, [device] * len(todo))
+            todo = [job for job, fitted in zip(todo, done, strict=True) if not fitted]
+
+
+def _jobs(cases: Sequence[Case], device: torch.device, processes: int) -> list[_Job]:
+    """One for each contender and shape, the longest first."""
+    grouped: dict[tuple[str, str], list[Case]] = {}
+    for case in cases:
+        for name in entrants(case, device):
+            grouped.setdefault((name, case.shape), []).append(case)
+    found = [_Job(name, own) for (name, _), own in grouped.items() if name not in (*_UNCOMPILED, "SonicMoE")]
+    found.sort(key=lambda job: (job.contender != COMPILED, not ROSTER[job.contender].peer))
+    # SonicMoE's kernels serve every width of an expert, so narrow ones do, and the processes share out its configs.
+    narrow = [replace(case, hidden_dim=256) for (name, _), own in grouped.items() if name == "SonicMoE" for case in own]
+    return [_Job("SonicMoE", narrow, (index, processes)) for index in range(processes) if narrow] + found
+
+
+def _run(job: _Job, device: torch.device) -> bool:
+    """False if the memory ran out."""
+    try:
+        with selected(device), _settings(job):
+            for case in job.cases:
+                _call_once(job.contender, case, device)
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            return False
+        print(f"moelab: warming up {job.contender} failed with {error!r:.200}", file=sys.stderr, flush=True)
+    finally:
+        with suppress(RuntimeError):
+            torch.cuda.empty_cache()
+    return True
+
+
+def _settings(job: _Job) -> AbstractContextManager[Any]:
+    if job.share:
+        return import_module("moelab.lab.bench.peers.sonicmoe").share_of_search(*job.share)
+    if job.contender == COMPILED:  # tiles that were timed on a crowded card must not be kept
+        return import_module("torch._inductor.config").patch(autotune_local_cache=False, compile_threads=1)
+    return nullcontext()
+
+
+def _call_once(name: str, case: Case, device: torch.device) -> None:
+    batches, dy = case.draw(device, compute_dtype(device))
+    contender = build(name, batches[0])
+    (inputs,) = contender.arranged(batches[:1])
+    del batches
+    for grad in (None, dy) if case.large and ROSTER[name].trains else (None,):
+        torch.cuda.empty_cache()
+        results(contender.function, inputs, grad)

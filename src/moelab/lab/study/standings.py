@@ -1,0 +1,104 @@
+"""Where moelab stands beside each other contender. Times compare only within one run, so all here are ratios."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from moelab.lab.bench.roster import CEILING, FLOOR, ROSTER, counterpart
+from moelab.lab.study.tables import timings
+
+Record = Mapping[str, Any]
+_CEILING_FROM = 1024  # tokens; below, the floor is the baseline
+_LEAST_SPREAD = 0.01  # a few rounds can agree by chance
+# What a row need not have: some benchmarks lack these, and so do older records.
+_DEFAULTS = {"load": "balanced", "scheme": "", "spread": 0.0, "ms": np.nan, "peak_mib": np.nan, "bytes": np.nan}
+_CELL = ["shape", "tokens", "pass", "load"]
+
+
+def timed_rows(record: Record) -> pd.DataFrame:
+    unnamed = dict.fromkeys(("pass", "mode", "contender"), "")
+    rows = pd.DataFrame([unnamed | _DEFAULTS | row for row in record["rows"]]).dropna(subset="ms")
+    return rows.assign(spread=rows["spread"].clip(lower=_LEAST_SPREAD))
+
+
+def outcome(speedup: float, spread: float) -> str:
+    """For moelab, if the other's time is `speedup` times its own."""
+    return "tie" if max(speedup, 1 / speedup) <= 1 + spread else "lead" if speedup > 1 else "loss"
+
+
+def duels(record: Record) -> pd.DataFrame:
+    """The timed rows but the baselines', with these columns added.
+
+    `over_baseline` is the time over the ceiling's or the floor's. `over_own` is the time over moelab's in the same
+    mode and scheme. `outcome` is moelab's, where a gap within the larger of the two spreads is a tie.
+    """
+    rows = timed_rows(record)
+    by_floor = (rows["tokens"] < _CEILING_FROM) & (rows["contender"] == FLOOR).any()
+    baselines = rows[rows["contender"] == np.where(by_floor, FLOOR, CEILING)]
+    rows = rows[~rows["contender"].isin([CEILING, FLOOR])]
+    rows = rows.assign(is_own=rows["contender"] == rows["scheme"].map(counterpart))
+    for name, others, keys in (
+        ("baseline", baselines, _CELL),
+        ("own", rows[rows["is_own"]], [*_CELL, "mode", "scheme"]),
+    ):
+        rows = rows.merge(others[[*keys, "ms", "spread"]], how="left", on=keys, suffixes=("", f"_{name}"))
+        rows[f"over_{name}"] = rows["ms"] / rows[f"ms_{name}"]
+    words = list(map(outcome, rows["over_own"], rows[["spread", "spread_own"]].max(axis=1)))
+    return rows.assign(outcome=pd.Series(words, dtype=str).where(~rows["is_own"] & rows["over_own"].notna(), ""))
+
+
+def over_baseline(record: Record) -> pd.DataFrame:
+    """As `tables.timings`, with each time over the ceiling's or, below 1024 tokens on a GPU, over the floor's."""
+    return timings({"rows": duels(record).to_dict("records")}, "over_baseline")
+
+
+def of_runs(runs: Mapping[str, Record]) -> pd.DataFrame:
+    """The `duels` of each of `runs`, with its name as `run`."""
+    return pd.concat([duels(record).assign(run=name) for name, record in runs.items()], ignore_index=True)
+
+
+def side_by_side(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows `of_runs` as text, with a column for each shape: the time over the baseline, and that over moelab's."""
+
+    def text(row: Any) -> str:
+        baseline = "" if np.isnan(row.over_baseline) else f"{row.over_baseline:.2f}"
+        return f"{baseline} ({row.over_own:.2f}× {row.outcome})".strip() if row.outcome else baseline
+
+    varied = [name for name in ("load", "scheme", "run") if rows[name].nunique() > 1]
+    index = ["pass", "tokens", "mode", *varied, "contender"]
+    rows = rows.assign(
+        text=[text(row) for row in rows.itertuples()],
+        run=pd.Categorical(rows["run"], rows["run"].unique()),
+        contender=pd.Categorical(rows["contender"], list(ROSTER)),
+    )
+    table = rows.pivot(index=index, columns="shape", values="text").reindex(columns=rows["shape"].unique())
+    pd.set_option("display.max_rows", max(len(table), pd.get_option("display.max_rows") or 0))
+    return table.sort_index().fillna("")
+
+
+def score(rows: pd.DataFrame) -> pd.DataFrame:
+    """In how many cells of rows `of_runs` moelab leads, ties with and loses to each other contender."""
+    rows = rows[rows["outcome"] != ""]
+    counts = pd.crosstab(rows["contender"], rows["outcome"])
+    return counts.reindex(
+        [name for name in ROSTER if name in counts.index], columns=["lead", "tie", "loss"], fill_value=0
+    )
+
+
+def memory(runs: Mapping[str, Record]) -> pd.DataFrame:
+    """MiB above the inputs, by (measure, run, contender) and shape. It is empty without a GPU."""
+    measures = {"no-grad peak": ("forward", "peak_mib"), "kept for backward": ("training", "kept_mib")}
+    measures["training peak"] = "training", "peak_mib"
+    cells = {
+        (measure, run, row["contender"], row["shape"]): row[value]
+        for measure, (name, value) in measures.items()
+        for run, record in runs.items()
+        for row in record["rows"]
+        if row.get("pass") == name and value in row
+    }
+    table: dict[str, dict[tuple[str, ...], float]] = {}
+    for (*where, shape), mib in cells.items():
+        table.setdefault(shape, {})[tuple(where)] = mib
+    return pd.DataFrame(table)

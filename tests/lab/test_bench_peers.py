@@ -1,0 +1,131 @@
+"""How the benchmark treats peers. Real ones run where they are installed beside a GPU; stand-ins run everywhere."""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from moelab.compat import lmdeploy
+from moelab.lab.bench import Case, benchmark, cases, layer, layer_rows, peers
+from moelab.lab.bench.contenders import Contender, interleaved, loop, with_int32_ids
+from moelab.lab.bench.roster import ROSTER
+from moelab.lab.bench.warm_up import _Job, _jobs, _run
+from moelab.lab.study import tables
+
+CASE = Case("tiny", 64, 64, 32, 4, 2, large=True, seconds=0.001, eight_bit=True, contenders=())
+ADAPTERS = "moelab.lab.bench.peers"
+
+
+@pytest.fixture
+def run_beside(monkeypatch):
+    """Run moelab and a peer on the CPU, where no peer enters by itself."""
+
+    def run(name, **options):
+        monkeypatch.setattr(layer, "entrants", lambda *_: [name, "moelab"])
+        record = benchmark([CASE], layer_rows, progress=False, **options)
+        assert [row["pass"] for row in record["rows"] if row["contender"] == "moelab"] == ["forward", "training"]
+        return [row for row in record["rows"] if row["contender"] == name]
+
+    return run
+
+
+def stand_in(contender, monkeypatch):
+    monkeypatch.setitem(sys.modules, f"{ADAPTERS}.liger", SimpleNamespace(contender=lambda: contender))
+
+
+def test_a_peer_gets_its_own_layout_and_is_checked_in_it(run_beside, monkeypatch):
+    def function(x, w1, w2, experts, weights):
+        assert experts.dtype == torch.int32
+        return loop(x, torch.cat([w1[:, ::2], w1[:, 1::2]], 1), w2, experts, weights)
+
+    stand_in(Contender(function, False, arrange_w1=interleaved, arrange_batch=with_int32_ids), monkeypatch)
+    assert [row["error"] < 1e-5 for row in run_beside("Liger")] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("function", "reasons"),
+    [
+        (lambda *inputs: 1.01 * loop(*inputs), ["is wrong", "is wrong"]),
+        (lambda *inputs: inputs[9], ["failed with IndexError"] * 2),
+        (lambda x, w1, *rest: loop(x, 2 * w1 - w1.detach(), *rest), [None, "is wrong"]),
+    ],
+    ids=["wrong", "raises", "wrong gradient"],
+)
+def test_a_faulty_peer_gets_a_row_in_place_of_a_time(function, reasons, run_beside, monkeypatch, tmp_path):
+    stand_in(Contender(function, False), monkeypatch)
+    for row, reason in zip(run_beside("Liger", folder=tmp_path), reasons, strict=True):
+        assert reason in row["skipped"] if reason else "skipped" not in row
+        assert ("ms" in row) == (reason is None)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_peer_that_cannot_be_imported_is_tried_again_next_time(run_beside, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, f"{ADAPTERS}.liger", None)
+    (row,) = run_beside("Liger", folder=tmp_path)
+    assert row["skipped"].startswith("cannot be imported")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("name", "error"), [("lmdeploy", 1e-5), ("lmdeploy int8", 0.03), ("lmdeploy fp8", 0.08)])
+def test_lmdeploy_is_called_by_its_contract(name, error, run_beside, monkeypatch):
+    pytest.importorskip("triton")
+    tuners = {"fused_moe_kernel": SimpleNamespace(), "fused_moe_w8a8_kernel": SimpleNamespace()}
+    for module in ("w8a8_triton_kernels", "moe.w8a8", "moe.fused_moe"):
+        kernels = SimpleNamespace(**vars(lmdeploy), **tuners)
+        monkeypatch.setitem(sys.modules, f"lmdeploy.pytorch.kernels.cuda.{module}", kernels)
+    monkeypatch.setitem(sys.modules, f"{ADAPTERS}.lmdeploy", None)  # so that this import is forgotten afterwards
+    del sys.modules[f"{ADAPTERS}.lmdeploy"]
+    (row,) = run_beside(name)
+    assert row["error"] < error
+
+
+def test_a_peers_version_is_recorded(tmp_path, monkeypatch):
+    monkeypatch.setitem(peers.PEERS, "liger", ("some_peer", "some-peer"))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert peers.version("liger") == "absent"
+    for folder in ("some_peer", "some_peer-1.2.dist-info"):
+        (tmp_path / "later" / folder).mkdir(parents=True)
+    (tmp_path / "later/some_peer-1.2.dist-info/METADATA").write_text("Name: some-peer\nVersion: 1.2\n")
+    monkeypatch.syspath_prepend(tmp_path / "later")
+    record = benchmark(cases("smoke", ["mixtral"], [2], contenders=["liger"]), layer_rows, progress=False)
+    assert tables.peers_found(record) + tables.skipped(record) == [
+        "Peers: liger 1.2.",
+        "Not measured: liger needs a GPU",
+    ]
+
+
+def test_the_warm_up_shares_out_every_contender_that_compiles(monkeypatch):
+    monkeypatch.setattr(peers, "version", lambda _: "1")
+    monkeypatch.setattr(layer, "has_grouped_kernel", lambda _: True)
+    todo = cases("gpu", ["qwen3", "dsv3"], [1, 16384], contenders=["sonicmoe", "loop", "grouped_mm-compiled"])
+    jobs = [(job.contender, len(job.cases), job.share) for job in _jobs(todo, torch.device("cuda"), 3)]
+    shares = [("SonicMoE", 2, (index, 3)) for index in range(3)]
+    assert jobs == shares + [("grouped_mm compiled", 2, None)] * 2 + [("moelab", 2, None)] * 2
+
+
+@pytest.mark.parametrize(("error", "fitted"), [(None, True), (KeyError, True), (torch.OutOfMemoryError, False)])
+def test_a_warm_up_job_runs_both_passes_and_survives_a_failure(error, fitted, monkeypatch, capsys):
+    def function(x, *rest):
+        seen.append(x.requires_grad)
+        if error and x.requires_grad:
+            raise error
+        return loop(x, *rest)
+
+    seen = []
+    stand_in(Contender(function, False), monkeypatch)
+    assert _run(_Job("Liger", [CASE]), torch.device("cpu")) == fitted
+    assert seen == [False, True]
+    assert ("warming up Liger failed with KeyError" in capsys.readouterr().err) == (error is KeyError)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name, entrant in ROSTER.items() if entrant.peer])
+def test_an_installed_peer_passes_its_check(name, device):
+    if peers.version(ROSTER[name].peer) == peers.ABSENT:
+        pytest.skip(f"needs {name}")
+    (case,) = cases("gpu", ["olmoe"], [4096], contenders=[name])
+    record = benchmark([replace(case, seconds=0.01)], layer_rows, device=device, progress=False)
+    assert tables.skipped(record) == []
+    assert name in tables.timings(record).index.unique("contender")
