@@ -109,7 +109,7 @@ def test_the_gpu_profile_is_thinned_unless_sizes_or_contenders_are_named():
     own = cases("gpu", ["olmoe"])
     assert [case.tokens for case in own if case.has("lmdeploy fp8")] == [1, 16, 128, 1024, 16384]
     assert [case.tokens for case in own if case.has("grouped_mm compiled") and case.also_eager] == [1, 16384]
-    assert [case.tokens for case in own if case.has("SonicMoE")] == [16384]
+    assert [case.tokens for case in own if case.has("SonicMoE") or case.has("Liger")] == [16384]
     assert not any(case.has("loop") for case in own)
     assert all(case.eight_bit and case.lmdeploy and case.has("loop") for case in cases("gpu", ["olmoe"], [1, 5]))
 

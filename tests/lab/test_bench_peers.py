@@ -105,7 +105,25 @@ def test_the_warm_up_shares_out_every_contender_that_compiles(monkeypatch):
     assert jobs == shares + [("grouped_mm compiled", 2, None)] * 2 + [("moelab", 2, None)] * 2
 
 
-@pytest.mark.parametrize(("error", "fitted"), [(None, True), (KeyError, True), (torch.OutOfMemoryError, False)])
+@pytest.mark.parametrize(("ms", "expected"), [(20.0, [20.0] * 3), (1.0, [0.5, 0.2, 0.8])])
+def test_a_search_times_a_long_kernel_by_its_second_call(ms, expected, monkeypatch):
+    tuning, tuner = pytest.importorskip(f"{ADAPTERS}.tuning"), SimpleNamespace()
+    monkeypatch.setattr(tuning.timing, "laps", lambda *_: [900.0, ms])
+    monkeypatch.setattr(tuning, "do_bench", lambda _, quantiles, **options: list(quantiles))
+    tuning.hasten(tuner)
+    assert tuner.do_bench(print, quantiles=(0.5, 0.2, 0.8)) == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "fitted"),
+    [
+        (None, True),
+        (KeyError, True),
+        (torch.OutOfMemoryError, False),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), False),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), False),
+    ],
+)
 def test_a_warm_up_job_runs_both_passes_and_survives_a_failure(error, fitted, monkeypatch, capsys):
     def function(x, *rest):
         seen.append(x.requires_grad)

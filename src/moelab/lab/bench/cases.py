@@ -135,9 +135,9 @@ def cases(
 
 
 def _thinned(case: Case) -> Case:
-    """Without the loop. Between one token and a large batch, only from a graph and without what is slow to set up."""
+    """No loop, and Liger only in a large batch. Between that and one token, only graphs and no compiled contender."""
     between = case.tokens > 1 and not case.large
-    left_out = ("loop", COMPILED, "Liger") if between else ("loop",)
+    left_out = ["loop"] + ["Liger"] * (not case.large) + [COMPILED] * between
     return replace(case, contenders=tuple(name for name in ROSTER if name not in left_out), also_eager=not between)
 
 

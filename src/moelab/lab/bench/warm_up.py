@@ -1,6 +1,7 @@
 """Filling the compilers' caches on disk from many processes, so that the one that measures compiles next to nothing."""
 
 import multiprocessing
+import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -19,6 +20,7 @@ from moelab.lab.bench.roster import COMPILED, ROSTER
 from moelab.lab.devices import compute_dtype, selected
 
 _BYTES_EACH = 6 * 2**30  # of GPU memory that a process needs on average
+_NO_MEMORY = re.compile("out of memory|ALLOC_FAILED")  # as the driver, Triton, inductor and cuBLAS say it
 _UNCOMPILED = ("loop", "grouped_mm")
 
 
@@ -66,7 +68,7 @@ def _run(job: _Job, device: torch.device) -> bool:
             for case in job.cases:
                 _call_once(job.contender, case, device)
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
             return False
         print(f"moelab: warming up {job.contender} failed with {error!r:.200}", file=sys.stderr, flush=True)
     finally:
