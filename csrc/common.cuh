@@ -30,6 +30,12 @@ inline void check(cudaError_t status) {
   STD_TORCH_CHECK(status == cudaSuccess, "moelab's CUDA extension: ", cudaGetErrorString(status));
 }
 
+struct Grid {
+  int64_t blocks;
+  size_t shared_bytes = 0;
+  int threads = kThreads, cluster = 1;
+};
+
 // While it lives, a tensor's device is the current one. Work goes to torch's current stream there.
 class Device {
  public:
@@ -38,6 +44,15 @@ class Device {
   }
 
   cudaStream_t stream() const { return stream_; }
+
+  int attribute(cudaDeviceAttr which) const {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, index_));
+    return value;
+  }
+
+  // A thread that has launched nothing yet, such as autograd's, has no context for the driver's own functions.
+  void bind_context() const { check(cudaSetDevice(index_)); }
 
   // Not new_empty, which would go through the dispatcher for each of a plan's six tensors.
   Tensor empty(ScalarType dtype, int64_t rows, std::optional<int64_t> columns = std::nullopt) const {
@@ -51,13 +66,33 @@ class Device {
 
   template <typename... Parameters, typename... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t blocks, size_t shared_bytes, Arguments... arguments) const {
-    if (blocks == 0) return;
-    STD_TORCH_CHECK(blocks <= INT32_MAX, "too many blocks for one launch: ", blocks);
-    kernel<<<blocks, kThreads, shared_bytes, stream_>>>(arguments...);
-    check(cudaGetLastError());
+    start(kernel, Grid{blocks, shared_bytes}, false, arguments...);
+  }
+
+  // From Hopper on, the kernel may start while the one before it still runs. It must call `await_previous`.
+  template <typename... Parameters, typename... Arguments>
+  void chain(void (*kernel)(Parameters...), Grid grid, Arguments... arguments) const {
+    start(kernel, grid, attribute(cudaDevAttrComputeCapabilityMajor) >= 9, arguments...);
   }
 
  private:
+  template <typename... Parameters, typename... Arguments>
+  void start(void (*kernel)(Parameters...), Grid grid, bool early, Arguments... arguments) const {
+    if (grid.blocks == 0) return;
+    STD_TORCH_CHECK(grid.blocks <= INT32_MAX, "too many blocks for one launch: ", grid.blocks);
+    cudaLaunchAttribute options[2];
+    cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes, stream_, options, 0};
+    if (early) {
+      options[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      options[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (grid.cluster > 1) {
+      options[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+      options[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    }
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
   int32_t index_;
   torch::stable::accelerator::DeviceGuard guard_;
   cudaStream_t stream_;
@@ -103,6 +138,14 @@ __device__ inline int lane() { return threadIdx.x % kLanes; }
 __device__ inline int warp() { return threadIdx.x / kLanes; }
 __device__ inline int64_t grid_thread() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 __device__ inline int64_t grid_warp() { return int64_t{blockIdx.x} * kWarps + warp(); }
+
+// Waits until all earlier work on the stream is done, and then lets a chained successor start. Before this call a
+// kernel writes no global memory, and reads only what its predecessor took as input.
+__device__ inline void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 // Every lane gets the sum, which is added in a fixed order.
 template <typename T>

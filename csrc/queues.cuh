@@ -60,9 +60,10 @@ struct Queues {
   __device__ int* ahead() const { return row(1 + warp()); }
   __device__ int* spare() const { return row(kRows - 1); }
 
-  // The whole block calls it.
+  // The whole block calls it, before it touches global memory.
   __device__ void count() const {
     for (int i = threadIdx.x; i < kRows * keys.num_keys; i += kThreads) row(0)[i] = 0;
+    await_previous();
     __syncthreads();
     const int first = blockIdx.x * tile, stop = min(first + tile, keys.length), segment = tile / kWarps;
     for_each_key(keys, table ? first : 0, table ? stop : keys.length, [&](int item, int key) {
@@ -123,7 +124,8 @@ void launch_on_queues(const Device& device, void (*kernel)(Queues<Keys>, Paramet
     table = device.empty(ScalarType::Int, tiles, keys.num_keys);
     device.launch(count_tiles_kernel<Keys>, tiles, row_bytes, keys, tile, out<int>(*table));
   }
-  device.launch(kernel, tiles, Queues<Keys>::kRows * row_bytes, Queues<Keys>{keys, tile, in<int>(table)}, arguments...);
+  const Grid grid{tiles, Queues<Keys>::kRows * row_bytes};
+  device.chain(kernel, grid, Queues<Keys>{keys, tile, in<int>(table)}, arguments...);
 }
 
 // The length of `Keys`. The bound leaves room for an int to step past the end.

@@ -1,0 +1,128 @@
+// The whole forward pass for a few tokens, in two launches. There is no sort: each route streams its expert's weights
+// past one vector. Blocks that read the same part of the weights are neighbours, so a repeated expert comes from L2.
+#include "activations.cuh"
+
+namespace moelab {
+namespace {
+
+constexpr int kMostSlots = 64;
+
+struct Routes {
+  const void* ids;
+  bool wide;  // int64, not int32
+  int tokens, top_k, num_experts;
+
+  // -1 for an empty slot.
+  __device__ int64_t expert(int route) const {
+    const int64_t id = wide ? static_cast<const int64_t*>(ids)[route] : static_cast<const int*>(ids)[route];
+    return id >= 0 && id < num_experts ? id : -1;
+  }
+};
+
+// Two rows of the experts' weight, [E·N, depth], and of its bias, [E·N], for one warp.
+template <typename T>
+struct RowPair {
+  static constexpr int kAhead = 4, kStride = 8 * kLanes;
+
+  const T *weight, *bias;
+  int depth;
+  int64_t rows[2];
+
+  // Starts the first loads of `times` on their way to L2.
+  __device__ void announce() const {
+    const int at = lane() % 16 * kAhead * kStride / 16;
+    if (at < depth) prefetch(weight + (lane() < 16 ? rows[0] : rows[1]) * depth + at);
+  }
+
+  __device__ float2 times(const T* vector) const {
+    float sums[2] = {};
+    for (int base = 8 * lane(); base < depth; base += kAhead * kStride) {
+      uint4 loaded[kAhead][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kAhead; ++i) {
+        const int at = base + i / 2 * kStride;
+        if (at < depth) loaded[i / 2][i % 2] = __ldcs(reinterpret_cast<const uint4*>(weight + rows[i % 2] * depth + at));
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (base + i * kStride >= depth) break;
+        const Eight values = unpack<T>(bits_at(vector + base + i * kStride));
+#pragma unroll
+        for (int j = 0; j < 16; ++j) sums[j % 2] += unpack<T>(loaded[i][j % 2])[j / 2] * values[j / 2];
+      }
+    }
+    const auto total = [&](int i) { return warp_sum(sums[i]) + (bias ? static_cast<float>(bias[rows[i]]) : 0); };
+    return {total(0), total(1)};
+  }
+};
+
+// A warp makes one hidden value from its gate and up rows, or two that are not gated.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 4) decode_up_kernel(Routes routes, const T* x, const T* w1, const T* b1, T* hidden, int dim, int width,
+                                 Function function, bool gated) {
+  const int count = routes.tokens * routes.top_k, route = blockIdx.x % count;
+  const int column = (blockIdx.x / count * kWarps + warp()) * (gated ? 1 : 2);
+  await_previous();
+  const int64_t expert = routes.expert(route), row = expert * (gated ? 2 : 1) * width + column;
+  if (expert < 0 || column >= width) return;
+  const float2 z = RowPair<T>{w1, b1, dim, {row, row + (gated ? width : 1)}}.times(x + route / routes.top_k * dim);
+  if (lane() < (gated ? 1 : 2)) {
+    const float value = activate(function, lane() == 0 ? z.x : z.y).value;
+    hidden[int64_t{route} * width + column + lane()] = gated ? value * z.y : value;
+  }
+}
+
+// A block makes `pairs` pairs of a token's outputs, and a warp one slot's share of a pair.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 4) decode_down_kernel(Routes routes, const T* hidden, const T* w2, const T* b2, const float* weights, T* y,
+                                   int depth, int width, int pairs) {
+  __shared__ float shares[kMostSlots][2];
+  const int token = blockIdx.x % routes.tokens, first = blockIdx.x / routes.tokens * 2 * pairs;
+  const auto for_own_shares = [&](auto body) {
+    for (int share = warp(); share < pairs * routes.top_k; share += kWarps) {
+      const int route = token * routes.top_k + share % routes.top_k, column = first + share / routes.top_k * 2;
+      const int64_t expert = routes.expert(route), row = expert * width + column;
+      if (expert >= 0 && column < width) body(share, route, RowPair<T>{w2, b2, depth, {row, row + 1}});
+    }
+  };
+  if (threadIdx.x < 2 * kMostSlots) shares[threadIdx.x / 2][threadIdx.x % 2] = 0;
+  for_own_shares([](int, int, RowPair<T> pair) { pair.announce(); });
+  __syncthreads();
+  await_previous();
+  for_own_shares([&](int share, int route, RowPair<T> pair) {
+    const float weight = weights[route];
+    const float2 sums = pair.times(hidden + int64_t{route} * depth);
+    if (lane() < 2) shares[share][lane()] = weight * (lane() == 0 ? sums.x : sums.y);
+  });
+  __syncthreads();
+  if (threadIdx.x >= 2 * pairs || first + threadIdx.x >= width) return;
+  float total = 0;
+  for (int slot = 0; slot < routes.top_k; ++slot) total += shares[threadIdx.x / 2 * routes.top_k + slot][threadIdx.x % 2];
+  y[int64_t{token} * width + first + threadIdx.x] = total;
+}
+
+Tensor decode(Tensor x, Tensor w1, Tensor w2, Tensor experts, Tensor weights, std::optional<Tensor> b1,
+              std::optional<Tensor> b2, std::string function, bool gated) {
+  const Device device(x);
+  experts = dense(experts), weights = dense(weights);
+  const int tokens = x.size(0), dim = x.size(1), top_k = experts.size(1), out_dim = w2.size(1), hidden_dim = w2.size(2);
+  STD_TORCH_CHECK(top_k > 0 && top_k <= kMostSlots, "decoding takes 1 to ", kMostSlots, " slots, got ", top_k);
+  const bool wide = experts.scalar_type() == ScalarType::Long;
+  const void* ids = wide ? static_cast<const void*>(in<int64_t>(experts)) : in<int>(experts);
+  const Routes routes{ids, wide, tokens, top_k, static_cast<int>(w1.size(0))};
+  const Tensor hidden = device.empty(x.scalar_type(), tokens * top_k, hidden_dim), y = device.empty(x.scalar_type(), tokens, out_dim);
+  const int pairs = std::max(1, kWarps / top_k);
+  with_half_type(x, [&]<typename T>(T) {
+    device.chain(decode_up_kernel<T>, {tokens * top_k * ceil_div(w1.size(1) / 2, kWarps)}, routes, aligned<T>(x), aligned<T>(w1),
+                 aligned<T>(b1), aligned<T>(hidden), dim, hidden_dim, find_function(function), gated);
+    device.chain(decode_down_kernel<T>, {tokens * ceil_div(out_dim, 2 * pairs)}, routes, aligned<T>(hidden), aligned<T>(w2),
+                 aligned<T>(b2), in<float>(weights), aligned<T>(y), hidden_dim, out_dim, pairs);
+  });
+  return y;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(moelab, CUDA, m) { m.impl("decode", TORCH_BOX(&decode)); }
+
+}  // namespace moelab

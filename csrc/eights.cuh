@@ -1,0 +1,76 @@
+// Eight 16-bit numbers: one access in memory, and floats in registers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "common.cuh"
+
+namespace moelab {
+
+template <typename Body>
+void with_half_type(const Tensor& tensor, Body body) {
+  switch (tensor.scalar_type()) {
+    case ScalarType::BFloat16: return body(__nv_bfloat16{});
+    case ScalarType::Half: return body(__half{});
+    default: STD_TORCH_CHECK(false, "expected bfloat16 or float16, got ", tensor.scalar_type());
+  }
+}
+
+// The data of a contiguous tensor whose rows all start on 16 bytes.
+template <typename T>
+T* aligned(const Tensor& tensor) {
+  const auto row_bytes = tensor.size(tensor.dim() - 1) * sizeof(T);
+  STD_TORCH_CHECK(tensor.is_cuda() && tensor.is_contiguous() && tensor.element_size() == sizeof(T) &&
+                      (reinterpret_cast<uintptr_t>(tensor.data_ptr()) | row_bytes) % 16 == 0,
+                  "expected contiguous rows on the GPU, of ", sizeof(T), "-byte values and aligned to 16 bytes");
+  return static_cast<T*>(tensor.data_ptr());
+}
+
+template <typename T>
+T* aligned(const std::optional<Tensor>& tensor) {
+  return tensor ? aligned<T>(*tensor) : nullptr;
+}
+
+__device__ inline uint4& bits_at(void* address) { return *static_cast<uint4*>(address); }
+__device__ inline uint4 bits_at(const void* address) { return *static_cast<const uint4*>(address); }
+
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+struct Eight {
+  float values[8];
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+};
+
+// The eight values of `make(i)`.
+template <typename Make>
+__device__ Eight each(Make make) {
+  return {make(0), make(1), make(2), make(3), make(4), make(5), make(6), make(7)};
+}
+
+template <typename T>
+__device__ Eight unpack(uint4 bits) {
+  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+  return each([&](int i) {
+    const uint32_t word = words[i / 2];
+    if constexpr (std::is_same_v<T, __half>) return __half2float(__ushort_as_half(word >> i % 2 * 16));
+    return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
+  });
+}
+
+template <typename T>
+__device__ uint4 pack(Eight eight) {
+  const auto pair = [&](int i) {
+    if constexpr (std::is_same_v<T, __half>) {
+      const __half2 both = __floats2half2_rn(eight[i], eight[i + 1]);
+      return reinterpret_cast<const uint32_t&>(both);
+    } else {
+      const __nv_bfloat162 both = __floats2bfloat162_rn(eight[i], eight[i + 1]);
+      return reinterpret_cast<const uint32_t&>(both);
+    }
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+}  // namespace moelab

@@ -1,0 +1,278 @@
+// The one kernel behind all of Hopper's matrix products. Its blocks are persistent, and each warp has one role:
+//
+//   1 scheduler   turns tickets into jobs, each a tile of the result
+//   1 copier      fills a ring of stages by TMA
+//   2 gatherers   fill the part of a stage that TMA cannot
+//   8 multipliers sum the stages' products in registers, and hand the tile over in shared memory, rounded to 16 bits
+//   4 finishers   take it from there row by row, while the multipliers are at the next job
+//
+// A stage holds a common factor and then an own factor. The blocks of a cluster have the same common factor, and each
+// loads a share of it for all. A `Problem` says what the roles do for one job: see row_product.cuh and weight_grad.cu.
+#pragma once
+
+#include "copies.cuh"
+#include "eights.cuh"
+
+namespace moelab {
+
+constexpr int kGatherers = 2 * kLanes, kMultiplierWarps = 8, kFinisherWarps = 4;
+constexpr int kPipelineWarps = 4 + kMultiplierWarps + kFinisherWarps;
+#ifndef JOBS
+#define JOBS 2
+#endif
+constexpr int kJobsAhead = JOBS;
+
+template <int kCommonPanels, int kOwnLines, int kNumStages, int kBlocksPerSm>
+struct Tile {
+  static constexpr int kPanels = kCommonPanels, kStages = kNumStages, kResident = kBlocksPerSm;
+  static constexpr int kColumns = kPanels * kPanel, kRows = kOwnLines;
+  static constexpr int kCommonBytes = kPanels * kPanelBytes, kStageBytes = kCommonBytes + kOwnLines * kLine;
+};
+
+// A multiplier's registers.
+template <typename T, typename Tile>
+using Sums = SumOf<T>[Tile::kPanels / 2][Tile::kRows / 2];
+
+// Bytes between the handed-over rows. The padding spreads eight rows over all banks.
+__host__ __device__ constexpr int pitch(int columns) { return 2 * columns + 16; }
+
+struct Job {
+  int expert;        // -1 after the last job
+  int first, count;  // the rows of the plan
+  int column;        // where the common factor starts
+  int own_column;    // where the own one does, unless it is those rows
+};
+
+struct Schedule {
+  int cluster;   // blocks that share the common factor
+  int group;     // own factors that are walked together, to stay in L2
+  int* tickets;  // a counter that hands out the jobs; or null, and the clusters take turns
+};
+
+// Job `index` of a grid of `down` own factors by `across` common ones, as (own, common).
+__device__ inline int2 grouped_order(int index, int down, int across, int group) {
+  const int first = index / (group * across) * group, height = min(group, down - first);
+  index -= first * across;
+  return {first + index % height, index / height};
+}
+
+// One thread's view of its block's buffers.
+template <typename Tile>
+class Pipeline {
+ public:
+  struct Shared {
+    char stages[Tile::kStages][Tile::kStageBytes];
+    char sums[std::max(Tile::kRows * pitch(Tile::kColumns), Tile::kColumns* pitch(Tile::kRows)) / 16][16];
+    Job jobs[kJobsAhead];
+    Ring<Tile::kStages>::Barriers of_stages;
+    Ring<1>::Barriers of_sums;
+    Ring<kJobsAhead>::Barriers of_jobs;
+  };
+
+  __device__ Pipeline(Shared& shared, int cluster)
+      : shared_(shared), stages_(shared.of_stages), sums_(shared.of_sums), jobs_(shared.of_jobs), cluster_(cluster) {}
+
+  __device__ void init(bool gathers) const {
+    stages_.init(gathers ? 1 + kGatherers : 1, kMultiplierWarps * cluster_);
+    sums_.init(kMultiplierWarps, kFinisherWarps);
+    jobs_.init(1, (kPipelineWarps - 1) * cluster_);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  // The scheduler of the cluster's first block serves all of them. `walk(ticket, rank)` sees rising tickets.
+  template <typename Walk>
+  __device__ void schedule(Walk walk, int* tickets) {
+    const int clusters = gridDim.x / cluster_;
+    for (int ticket = blockIdx.x / cluster_;;) {
+      const Job job = walk(ticket, lane());
+      if (lane() < cluster_) {
+        *static_cast<Job*>(__cluster_map_shared_rank(&shared_.jobs[jobs_.slot()], lane())) = job;
+        jobs_.full().publish_in(lane());
+      }
+      if (job.expert < 0) return;
+      jobs_.advance();
+      jobs_.await_empty();
+      if (tickets && lane() == 0) ticket = atomicAdd(tickets, 1);
+      ticket = clusters + uniform(ticket);
+    }
+  }
+
+  template <typename Body>
+  __device__ void for_each_job(Body body) {
+    while (true) {
+      jobs_.await_full();
+      const Job read = shared_.jobs[jobs_.slot()];
+      const Job job{uniform(read.expert), uniform(read.first), uniform(read.count), uniform(read.column),
+                    uniform(read.own_column)};
+      if (job.expert < 0) return;
+      if (lane() == 0) jobs_.empty().arrive_in(0);
+      jobs_.advance();
+      body(job);
+    }
+  }
+
+  // The copier's next stage. `common(panel, to, arrival, blocks)` copies a panel of the common factor, and
+  // `own(to, arrival)` the `own_bytes` that are not gathered.
+  template <typename Common, typename Own>
+  __device__ void copy_stage(Common common, int own_bytes, Own own) {
+    stages_.await_empty();
+    if (elected()) {
+      stages_.full().arrive_expecting(Tile::kCommonBytes + own_bytes);
+      for (int panel = blockIdx.x & (cluster_ - 1); panel < Tile::kPanels; panel += cluster_)
+        common(panel, stage() + panel * kPanelBytes, stages_.full(), cluster_);
+      if (own_bytes) own(stage() + Tile::kCommonBytes, stages_.full());
+    }
+    stages_.advance();
+  }
+
+  // The gatherers' next stage. `pieces(to)` copies this thread's part of the own factor.
+  template <typename Pieces>
+  __device__ void gather_stage(Pieces pieces) {
+    stages_.await_empty();
+    pieces(stage() + Tile::kCommonBytes);
+    stages_.full().arrive_after_pieces();
+    stages_.advance();
+  }
+
+  // The multipliers' next stage. Each `half` of them takes half of the common panels, times `kWidth` of the own factor.
+  template <typename T, bool kCommonTransposed, bool kOwnTransposed, int kWidth>
+  __device__ void multiply_stage(Sums<T, Tile>& sums, int half, bool add, int slices = kSlices) {
+    const uint32_t at = uniform(stage());
+    stages_.await_full();
+    begin_products();
+#pragma unroll
+    for (int slice = 0; slice < slices; ++slice) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const uint64_t common = describe<kCommonTransposed>(at + (half * kSlabs + slab) * kPanelBytes, slice);
+        const uint64_t own = describe<kOwnTransposed>(at + Tile::kCommonBytes, slice);
+        wgmma<T, kCommonTransposed, kOwnTransposed>(Width<kWidth>{}, sums[slab], common, own, add || slice > 0);
+      }
+    }
+    await_products();
+    if (lane() < cluster_) stages_.empty().arrive_in(lane());
+    stages_.advance();
+  }
+
+  // Hands the sums over as `Number`s, in rows that run along the common factor or else along the own one.
+  template <typename Number, bool kAlongCommon, int kWidth, typename Sums>
+  __device__ void hand_over(Sums& sums, int half) {
+    constexpr int kPitch = pitch(kAlongCommon ? Tile::kColumns : Tile::kRows);
+    const auto offset = [](int common, int own) { return kAlongCommon ? own * kPitch + 2 * common : common * kPitch + 2 * own; };
+    const int common = half * kSlabs * kPanel + warp() % 4 * 16 + lane() / 8 % 2 * 8;
+    const uint32_t first = shared_address(shared_.sums) + offset(common, lane() / 16 * 8) + lane() % 8 * kPitch;
+    sums_.await_empty();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+      for (int own = 0; own < kWidth; own += 16) {
+        const uint4 pairs = pack<Number>(each([&](int i) { return settled(sums[slab][own / 2 + i]); }));
+        store_matrices<kAlongCommon>(first + offset(slab * kPanel, own), pairs);
+      }
+    }
+    __syncwarp();
+    if (lane() == 0) sums_.full().arrive();
+    sums_.advance();
+  }
+
+  // The finishers' next tile, for `read(sums)`.
+  template <typename Read>
+  __device__ void take_over(Read read) {
+    sums_.await_full();
+    read(static_cast<const char*>(shared_.sums[0]));
+    __syncwarp();
+    if (lane() == 0) sums_.empty().arrive();
+    sums_.advance();
+  }
+
+ private:
+  static constexpr int kSlabs = Tile::kPanels / 2;
+
+  __device__ uint32_t stage() const { return shared_address(shared_.stages) + stages_.slot() * Tile::kStageBytes; }
+
+  Shared& shared_;
+  Ring<Tile::kStages> stages_;
+  Ring<1> sums_;
+  Ring<kJobsAhead> jobs_;
+  int cluster_;
+};
+
+// The finishers copy `count` handed-over rows as they are, `kLanesEach` lanes to a row. `to` is this lane's place in
+// the first row.
+template <int kLanesEach, int kPitch, typename T>
+__device__ void copy_rows(T* to, int64_t width, const char* sums, int count) {
+  constexpr int kAtOnce = kFinisherWarps * kLanes / kLanesEach;
+#pragma unroll 4
+  for (int line = threadIdx.x / kLanesEach % kAtOnce; line < count; line += kAtOnce)
+    bits_at(to + line * width) = bits_at(sums + line * kPitch + lane() % kLanesEach * 16);
+}
+
+// Four warps change their share of the SM's registers from the 128 that each thread starts with.
+template <typename Tile, int kRegisters>
+__device__ void claim_registers() {
+  if constexpr (Tile::kResident > 1) return;
+  else if constexpr (kRegisters > 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <typename Problem, typename Tile = Problem::Tile>
+__global__ void __launch_bounds__(kPipelineWarps* kLanes, Tile::kResident)
+    pipeline_kernel(const __grid_constant__ Problem problem, const Schedule schedule) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) char memory[];
+  Pipeline<Tile> pipeline(*reinterpret_cast<Pipeline<Tile>::Shared*>(memory), schedule.cluster);
+  if (threadIdx.x == 0) pipeline.init(problem.tokens != nullptr);
+  sync_cluster();
+  await_previous();
+
+  const int role = uniform(warp());
+  if (role < 4) {
+    claim_registers<Tile, 56>();
+    if (role == 0) {
+      if (blockIdx.x % schedule.cluster == 0) pipeline.schedule(problem.walk(schedule), schedule.tickets);
+    } else if (role == 1) {
+      pipeline.for_each_job([&](Job job) { problem.copy(pipeline, job); });
+    } else {
+      pipeline.for_each_job([&](Job job) { problem.gather(pipeline, job, threadIdx.x % kGatherers); });
+      await_pieces();
+    }
+  } else if (role < 4 + kMultiplierWarps) {
+    claim_registers<Tile, 176>();
+    Sums<typename Problem::Factor, Tile> sums{};
+    pipeline.for_each_job([&](Job job) { problem.multiply(pipeline, job, sums, role / 4 - 1); });
+  } else {
+    claim_registers<Tile, 104>();
+    pipeline.for_each_job([&](Job job) { problem.finish(pipeline, job); });
+  }
+  if (schedule.cluster > 1) sync_cluster();  // no block may leave while another can still arrive in it
+#else
+  __trap();
+#endif
+}
+
+// What moelab.kernels.cuda.tiles chose.
+struct Choice {
+  int64_t cluster, group;
+  bool ticketed;
+};
+
+template <typename Problem>
+void run_pipeline(const Device& device, const Problem& problem, Choice choice) {
+  using Tile = Problem::Tile;
+  STD_TORCH_CHECK(device.attribute(cudaDevAttrComputeCapabilityMajor) == 9, "this kernel needs a Hopper card");
+  STD_TORCH_CHECK((choice.cluster == 1 || choice.cluster == 2) && choice.group > 0,
+                  "expected a cluster of 1 or 2 and a positive group, got ", choice.cluster, " and ", choice.group);
+  Schedule schedule{static_cast<int>(choice.cluster), static_cast<int>(choice.group), nullptr};
+  std::optional<Tensor> counter;
+  if (choice.ticketed) {
+    schedule.tickets = out<int>(counter.emplace(device.empty(ScalarType::Int, 1)));
+    check(cudaMemsetAsync(schedule.tickets, 0, sizeof(int), device.stream()));
+  }
+  const int clusters = device.attribute(cudaDevAttrMultiProcessorCount) * Tile::kResident / schedule.cluster;
+  const Grid grid{clusters * schedule.cluster, sizeof(typename Pipeline<Tile>::Shared), kPipelineWarps * kLanes,
+                  schedule.cluster};
+  check(cudaFuncSetAttribute(pipeline_kernel<Problem>, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  device.chain(pipeline_kernel<Problem>, grid, problem, schedule);
+}
+
+}  // namespace moelab

@@ -1,0 +1,122 @@
+// Each expert's weight gradient: a sum over its rows, of which one factor is gathered from the tokens.
+#include "pipeline.cuh"
+
+namespace moelab {
+namespace {
+
+// The sorted rows are the common factor, and the gathered ones the own. A stage holds 64 rows of both, zeros past the
+// expert's last. The result is [E, gathered width, sorted width] if `kGatherLeft`, and else its transpose.
+template <typename T, bool kGatherLeft>
+struct WeightGrad {
+  using Factor = T;
+  using Tile = moelab::Tile<4, 2 * kPanel, 3, 1>;
+
+  Spans<kPanel> sorted;
+  const char* gathered;
+  const int *tokens, *offsets;
+  T* out;
+  int num_experts, sorted_width, gathered_width;
+
+  __device__ auto walk(Schedule schedule) const {
+    const int down = ceil_div(gathered_width, Tile::kRows * schedule.cluster), across = ceil_div(sorted_width, Tile::kColumns);
+    return [=, this](int ticket, int rank) -> Job {
+      const int expert = ticket / (down * across);
+      if (expert >= num_experts) return {-1};
+      const int2 at = grouped_order(ticket % (down * across), down, across, schedule.group);
+      const int first = offsets[expert];
+      return {expert, first, offsets[expert + 1] - first, at.y * Tile::kColumns, (at.x * schedule.cluster + rank) * Tile::kRows};
+    };
+  }
+
+  // An idle expert gets one stage of zeros.
+  __device__ static int rows_to_sum(Job job) { return max(job.count, 1); }
+
+  __device__ void copy(Pipeline<Tile>& pipeline, Job job) const {
+    for (int done = 0; done < rows_to_sum(job); done += kPanel) {
+      const auto common = [&](int panel, uint32_t to, Barrier arrival, int blocks) {
+        sorted.copy(to, arrival, 2 * job.column + panel * kLine, job.first + done, min(kPanel, job.count - done), blocks);
+      };
+      pipeline.copy_stage(common, 0, [](uint32_t, Barrier) {});
+    }
+  }
+
+  // Each warp takes half of a stage's rows, and each lane fetches the token of one. It does so some stages ahead,
+  // because the load queues behind the copies.
+  __device__ void gather(Pipeline<Tile>& pipeline, Job job, int thread) const {
+    constexpr int kAhead = 4;
+    const auto fetch = [&](int done) { return done + thread < job.count ? tokens[job.first + done + thread] : -1; };
+    const int piece = thread % 8, column = job.own_column + 8 * piece;
+    int next[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) next[i] = fetch(i * kPanel);
+    for (int done = 0; done < rows_to_sum(job); done += kAhead * kPanel) {
+      int now[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) now[i] = next[i], next[i] = fetch(done + (kAhead + i) * kPanel);
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (done + i * kPanel >= rows_to_sum(job)) return;
+        int token[8];
+#pragma unroll
+        for (int pass = 0; pass < 8; ++pass) token[pass] = __shfl_sync(kWholeWarp, now[i], lane() / 8 * 8 + pass);
+        pipeline.gather_stage([&](uint32_t to) {
+#pragma unroll
+          for (int pass = 0; pass < 8; ++pass) {
+            const char* from = row_at(gathered + 2 * column, max(token[pass], 0), 2 * gathered_width);
+#pragma unroll
+            for (int panel = 0; panel < 2; ++panel) {
+              copy_piece(to + panel * kPanelBytes + thread / 8 * 8 * kLine + swizzled(pass, piece), from + panel * kLine,
+                         token[pass] >= 0 && column + panel * kPanel < gathered_width);
+            }
+          }
+        });
+      }
+    }
+  }
+
+  __device__ void multiply(Pipeline<Tile>& pipeline, Job job, Sums<T, Tile>& sums, int half) const {
+    int done = 0;
+    const auto step = [&](int slices) { pipeline.template multiply_stage<T, true, true, Tile::kRows>(sums, half, done > 0, slices); };
+#pragma unroll 1
+    for (; done + kPanel / 2 < job.count; done += kPanel) step(kSlices);
+    if (done < rows_to_sum(job)) step(kSlices / 2);
+    pipeline.template hand_over<T, kGatherLeft, Tile::kRows>(sums, half);
+  }
+
+  __device__ void finish(Pipeline<Tile>& pipeline, Job job) const {
+    constexpr int kHeight = kGatherLeft ? Tile::kRows : Tile::kColumns, kWidth = Tile::kRows * Tile::kColumns / kHeight;
+    const int height = kGatherLeft ? gathered_width : sorted_width, width = kGatherLeft ? sorted_width : gathered_width;
+    const int row = kGatherLeft ? job.own_column : job.column;
+    const int column = (kGatherLeft ? job.column : job.own_column) + 8 * lane() % kWidth;
+    pipeline.take_over([&](const char* sums) {
+      T* to = out + (int64_t{job.expert} * height + row) * width + column;
+      if (column < width) copy_rows<kWidth / 8, pitch(kWidth)>(to, width, sums, min(kHeight, height - row));
+    });
+  }
+};
+
+// The result is flat in its first two dimensions.
+Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, bool gather_left, int64_t cluster,
+                   int64_t group, bool ticketed) {
+  const Device device(left);
+  device.bind_context();
+  const Tensor &gathered = gather_left ? left : right, &sorted = gather_left ? right : left;
+  const int num_experts = offsets.numel() - 1, sorted_width = sorted.size(1), gathered_width = gathered.size(1);
+  const Tensor result = device.empty(left.scalar_type(), num_experts * left.size(1), right.size(1));
+  with_half_type(left, [&]<typename T>(T) {
+    const auto run = [&]<bool kGatherLeft>(std::bool_constant<kGatherLeft>) {
+      const WeightGrad<T, kGatherLeft> problem{{aligned<T>(sorted), sorted.size(0), 2 * sorted.size(1)},
+                                               reinterpret_cast<const char*>(aligned<T>(gathered)),
+                                               in<int>(tokens), in<int>(offsets), aligned<T>(result), num_experts, sorted_width, gathered_width};
+      run_pipeline(device, problem, {cluster, group, ticketed});
+    };
+    gather_left ? run(std::true_type{}) : run(std::false_type{});
+  });
+  return result;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(moelab, CUDA, m) { m.impl("weight_grad", TORCH_BOX(&weight_grad)); }
+
+}  // namespace moelab

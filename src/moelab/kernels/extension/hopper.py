@@ -1,0 +1,34 @@
+"""The schemas of the experts' kernels for Hopper. `moelab.kernels.cuda` wraps them in the form of their twins.
+
+They run only inside the operators of `moelab.ops`, so they need no fakes.
+"""
+
+import torch
+
+from moelab.kernels.extension.operators import Operator
+
+_LIBRARY = torch.library.Library("moelab", "FRAGMENT")
+_ACTIVATION = "str function, bool gated"
+_SCHEDULE = "int cluster, int group, bool ticketed"
+
+
+def _define(schema: str) -> Operator:
+    return getattr(torch.ops.moelab, _LIBRARY.define(schema)).default
+
+
+row_matmul = _define(
+    "row_matmul(Tensor source, Tensor weight, Tensor? tokens, Tensor offsets, Tensor? row_scales, "
+    f"Tensor? weight_scales, {_ACTIVATION}, bool keep, bool narrow, {_SCHEDULE}) -> (Tensor, Tensor)"
+)
+activation_grad = _define(
+    "activation_grad(Tensor dy, Tensor weight, Tensor pre, Tensor weights, Tensor routes, Tensor tokens, "
+    f"Tensor offsets, {_ACTIVATION}, bool keep, {_SCHEDULE}) -> (Tensor, Tensor, Tensor)"
+)
+weight_grad = _define(
+    f"weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, bool gather_left, {_SCHEDULE}) -> Tensor"
+)
+sum_rows = _define("sum_rows(Tensor source, Tensor? weights, Tensor rows) -> Tensor")
+decode = _define(
+    "decode(Tensor x, Tensor w1, Tensor w2, Tensor experts, Tensor weights, Tensor? b1, Tensor? b2, "
+    f"{_ACTIVATION}) -> Tensor"
+)

@@ -1,0 +1,188 @@
+"""The extension's kernels for Hopper give the float64 loop's result, at every tile that can be chosen."""
+
+import pytest
+import torch
+from oracle import TOLERANCE, Case, relative_error
+
+from moelab.kernels.schemes import Scales
+
+cuda = pytest.importorskip("moelab.kernels.cuda")
+tiles, operands = cuda.tiles, cuda.operands
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
+ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2"]
+
+
+@pytest.fixture
+def no_triton(monkeypatch, device, extension_loaded, poisoned):
+    """Whatever the extension does not serve fails."""
+    if operands.card_family(device) != "hopper":
+        pytest.skip("needs a Hopper card")
+    monkeypatch.setattr(cuda.experts, "triton", None)
+    monkeypatch.setattr(cuda.dispatch, "triton", None)
+
+
+@pytest.fixture(params=list(tiles.TABLE))
+def tile(request, monkeypatch, no_triton):
+    monkeypatch.setattr(tiles, "choose", lambda *sizes: tiles.TABLE[request.param])
+
+
+def case_with(loads, dim, hidden, out, **options):
+    """Experts with these loads, and some empty slots."""
+    ids = torch.arange(-1, len(loads) + 1).repeat_interleave(torch.tensor([2 + sum(loads) % 2, *loads, 2]))
+    case = Case.random(len(ids) // 2, dim, hidden, len(loads), 2, out=out, **options)
+    case.experts = ids[torch.randperm(len(ids))].view(-1, 2).to(case.dy.device)
+    return case
+
+
+@pytest.mark.gpu
+@DTYPES
+@pytest.mark.parametrize("widths", [(144, 272, 80), (8, 8, 8), (520, 136, 776)], ids=str)
+def test_every_height_of_a_block(tile, widths, dtype, device):
+    """The loads also span more experts than a warp holds, with idle ones at both ends."""
+    loads = [0, *range(1, 300, 16), *[0] * 50, 16, 32, 48, 64, 144, 145, 288, 289, 1500, 0]
+    grads = case_with(loads, *widths, dtype=dtype, device=device).check("cuda")
+    idle = torch.tensor(loads, device=device) == 0
+    assert grads["w1"][idle].count_nonzero() == grads["w2"][idle].count_nonzero() == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("frozen", [(), ("w2",)])
+def test_every_activation(tile, activation, frozen, device):
+    case = case_with([150, 0, 1, 40], 72, 264, 40, activation=activation, dtype=torch.float16, device=device)
+    case.check("cuda", frozen=frozen)
+
+
+@pytest.mark.gpu
+def test_transposed_and_sliced_weights(tile, device):
+    case = case_with([150, 0, 1, 40], 80, 136, 40, dtype=torch.float16, device=device)
+    case.inputs["w1"] = case.inputs["w1"].mT.contiguous().mT
+    case.inputs["w2"] = torch.nn.functional.pad(case.inputs["w2"], (8, 8, 1, 1), value=torch.nan)[:, 1:-1, 8:-8]
+    case.check("cuda")
+
+
+@pytest.mark.gpu
+def test_one_experts_nan_reaches_no_other(tile, device):
+    case = Case.random(300, 64, 64, 3, 1, dtype=torch.float16, device=device)
+    clean, own = case.check("cuda"), case.experts[:, 0] == 1
+    case.inputs["x"][own], case.dy[own], case.inputs["w1"][1], case.inputs["w2"][1] = [torch.nan] * 4
+    for name, tensor in case.run("cuda").items():
+        others = [0, 2] if name in ("w1", "w2") else ~own
+        assert torch.equal(tensor[others], clean[name][others]), name
+
+
+@pytest.mark.gpu
+def test_many_tiles_for_each_block_repeat_bit_for_bit(tile, device):
+    """Large enough that the rings go round many times, which is where a missing barrier would show."""
+    case = Case.random(8195, 1040, 528, 12, 3, dtype=torch.bfloat16, device=device)
+    first = case.check("cuda")
+    for _ in range(100):
+        assert all(torch.equal(tensor, first[name]) for name, tensor in case.run("cuda").items())
+    assert torch.equal(case.forward("cuda"), first["y"])
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_changed_routing(tile, device):
+    case, graph = Case.random(2048, 256, 128, 8, 2, dtype=torch.bfloat16, device=device), torch.cuda.CUDAGraph()
+    case.run("cuda")
+    with torch.cuda.graph(graph):
+        replayed = case.run("cuda")
+    for high in (3, 0, 8):
+        case.experts.copy_(torch.randint_like(case.experts, -1, high))
+        graph.replay()
+        assert all(torch.equal(replayed[name], tensor) for name, tensor in case.check("cuda").items())
+
+
+@pytest.mark.gpu
+@DTYPES
+@pytest.mark.parametrize(("tokens", "k"), [(1, 1), (1, 8), (2, 3), (4, 2), (3, 11), (1, 64)])
+@pytest.mark.parametrize(("activation", "bias"), [("swiglu", False), ("geglu", True), ("relu2", True)])
+@pytest.mark.usefixtures("no_triton")
+def test_decoding(tokens, k, activation, bias, dtype, monkeypatch, device):
+    monkeypatch.setattr(cuda, "make_plan", None)
+    case = Case.random(tokens, 1304, 1064, 64, k, out=40, activation=activation, bias=bias, dtype=dtype, device=device)
+    if k > 2:
+        case.experts[0, 1], case.experts[-1, 2] = case.experts[0, 0], 64 if bias else -1
+        case.inputs["weights"][-1, 2] = torch.nan
+    y = case.forward("cuda")
+    assert relative_error(y, case.expected()["y"]) <= TOLERANCE[dtype]
+    case.experts = case.experts.int()
+    assert torch.equal(case.forward("cuda"), y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "k"), [(4, 8), (16, 8), (700, 11)])
+@pytest.mark.usefixtures("no_triton")
+def test_layers_in_a_chain_wait_for_one_another(tokens, k, device):
+    """A kernel starts before the last has ended, and a graph leaves no gap to hide an early read."""
+    case, graph = Case.random(tokens, 512, 256, 16, k, dtype=torch.bfloat16, device=device), torch.cuda.CUDAGraph()
+    case.inputs["weights"] /= k
+    x = case.inputs["x"]
+
+    def chain(between):
+        case.inputs["x"] = x
+        for _ in range(4):
+            case.inputs["x"] = case.forward("cuda")
+            between()
+        return case.inputs["x"]
+
+    chain(lambda: None)
+    with torch.cuda.graph(graph):
+        replayed = chain(lambda: None)
+    for _ in range(20):
+        x.normal_(std=8)
+        case.experts.random_(16)
+        graph.replay()
+        assert replayed.count_nonzero() > 0
+        assert torch.equal(replayed, chain(torch.cuda.synchronize))
+
+
+def halves(*shape):
+    return torch.empty(shape, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("source", "weight", "suits"),
+    [
+        (halves(5, 48), halves(2, 32, 48), True),
+        (halves(5, 48), halves(2, 48, 32).mT, True),
+        (halves(5, 48), halves(2, 32, 56)[..., 8:], True),
+        (halves(5, 48).float(), halves(2, 32, 48).float(), False),
+        (halves(5, 44), halves(2, 32, 48)[..., :44], False),
+        (halves(241)[1:].view(5, 48), halves(2, 32, 48), False),
+        (halves(5, 56)[:, :48], halves(2, 32, 48), False),
+        (halves(5, 48), halves(2, 24, 48), False),
+        (halves(5, 48), halves(2, 32, 52)[..., :48], False),
+        (halves(5, 48), halves(2, 32, 56)[..., 1:49], False),
+        (halves(5, 48), halves(2, 32, 96)[..., ::2], False),
+        (halves(5, 48), halves(1, 32, 48).expand(2, -1, -1), False),
+    ],
+)
+def test_only_aligned_operands_suit(source, weight, suits, monkeypatch):
+    monkeypatch.setattr(operands, "card_family", lambda device: "hopper")
+    assert operands.suit_product(source, weight, parts=2) == suits
+    monkeypatch.setattr(operands, "card_family", lambda device: "portable")
+    assert not operands.suit_product(source, weight, parts=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "blocked", "dtype", "transposed", "suits"),
+    [
+        (torch.int8, False, torch.bfloat16, False, True),
+        (torch.float8_e4m3fn, False, torch.bfloat16, False, True),
+        (torch.float8_e5m2, False, torch.bfloat16, False, False),
+        (torch.float8_e4m3fn, True, torch.bfloat16, False, False),
+        (torch.int8, False, torch.float16, False, False),
+        (torch.int8, False, torch.bfloat16, True, False),
+    ],
+)
+def test_which_8_bit_operands_suit(kind, blocked, dtype, transposed, suits, monkeypatch):
+    monkeypatch.setattr(operands, "card_family", lambda device: "hopper")
+    source, weight = torch.empty(5, 32, dtype=kind), torch.empty(2, 32, 32, dtype=kind)
+    scales = Scales(torch.ones(5, 1), torch.ones(2, 32, 1), blocked, dtype)
+    assert operands.suit_product(source, weight.mT if transposed else weight, scales) == suits
+
+
+def test_each_load_has_a_tile():
+    assert [tiles.choose(8 * load, 8) for load in tiles.TABLE] == list(tiles.TABLE.values())
+    assert tiles.choose(2**30, 1) == tiles.choose(2**30, 8)
