@@ -8,7 +8,7 @@ namespace {
 template <typename T>
 struct Differentiation {
   using Number = T;
-  static constexpr int kBatch = 2, kAhead = 4;  // rows whose pre-activation a warp loads at once, and prefetches
+  static constexpr int kBatch = 2, kAhead = 6;  // rows whose pre-activation a warp loads at once, and prefetches
 
   const T* pre;
   const float* weights;
@@ -19,53 +19,69 @@ struct Differentiation {
   Function function;
   bool gated;
 
-  // A warp takes a row of the tile.
+  // A warp takes a row of the tile. Each lane leaves its share of the row's dot product where it found its sums.
   template <int kParts, typename Tile>
   __device__ void finish(Pipeline<Tile>& pipeline, Job job) const {
     static_assert(Tile::kColumns == 8 * kLanes);
-    const int column = job.column + 8 * lane();
-    const PerRow<int> route(job, [&](int row) { return routes[row]; });
+    const int column = job.column + 8 * lane(), rows = (job.count - finisher_row(0) + kFinisherWarps - 1) / kFinisherWarps;
+    const int own_rows = column < width ? rows : 0;
     const PerRow<float> weight(job, [&](int row) { return weights[routes[row]]; });
-    const auto exists = [&](int nth) { return column < width && finisher_row(nth) < job.count; };
     const int64_t first = job.first + finisher_row(0);
-    const auto place = [&](auto* rows, int parts, int nth, int part) {
-      return row_at(rows + first * parts * width + column, nth * kFinisherWarps * parts + part, sizeof(T) * width);
+    const auto place = [&](auto* matrix, int parts, int nth, int part) {
+      return row_at(matrix + first * parts * width + column, nth * kFinisherWarps * parts + part, sizeof(T) * width);
     };
-    const auto for_batch = [&](int base, auto body) {
+    uint4 next[kBatch * kParts] = {};
+    const auto fetch = [&](int base) {
 #pragma unroll
       for (int i = 0; i < kBatch * kParts; ++i) {
-        if (exists(base + i / kParts)) body(i / kParts, i % kParts, place(pre, kParts, base + i / kParts, i % kParts));
+        const int nth = base + i / kParts;
+        const T* address = place(pre, kParts, nth, i % kParts);
+        if (nth < own_rows) next[i] = __ldcs(reinterpret_cast<const uint4*>(address));
+        prefetch(place(pre, kParts, nth + kAhead, i % kParts), nth + kAhead < own_rows);
       }
     };
-    const auto announce = [](int, int, const T* address) { prefetch(address); };
+    for (int i = 0; i < kAhead * kParts; ++i) prefetch(place(pre, kParts, i / kParts, i % kParts), i / kParts < own_rows);
+    fetch(0);
 
-    for (int base = 0; base < kAhead; base += kBatch) for_batch(base, announce);
-    pipeline.take_over([&](const char* sums) {
-      for (int base = 0; finisher_row(base) < job.count; base += kBatch) {
-        uint4 kept[kBatch][kParts];
-        for_batch(base, [&](int i, int part, const T* address) { kept[i][part] = __ldcs(reinterpret_cast<const uint4*>(address)); });
-        for_batch(base + kAhead, announce);
+    pipeline.take_over([&](char* sums) {
+      const auto sums_of = [&](int nth) { return sums + finisher_row(nth) * pitch(Tile::kColumns); };
+      with_constant(function, [&](auto known) {
+        for (int base = 0; base < rows; base += kBatch) {
+          uint4 kept[kBatch * kParts], grads[kBatch];
+          float scales[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int nth = base + i;
-          const float scale = weight[nth];
-          float dot = 0;
-          if (exists(nth)) {
-            const Eight grad = unpack<T>(bits_at(sums + finisher_row(nth) * pitch(Tile::kColumns) + 16 * lane()));
-            const EightActivated gate = activate(function, unpack<T>(kept[i][0]));
-            const Eight up = kParts == 2 ? unpack<T>(kept[i][kParts - 1]) : each([](int) { return 1.f; });
-            const Eight hidden = each([&](int j) { return gate.value[j] * up[j]; });
-            const auto store = [&](T* to, auto make) { bits_at(to) = pack<T>(each(make)); };
-            store(place(d_pre, kParts, nth, 0), [&](int j) { return grad[j] * scale * gate.slope[j] * up[j]; });
-            if (kParts == 2) store(place(d_pre, kParts, nth, 1), [&](int j) { return grad[j] * scale * gate.value[j]; });
-            if (weighted) store(place(weighted, 1, nth, 0), [&](int j) { return hidden[j] * scale; });
+          for (int i = 0; i < kBatch * kParts; ++i) kept[i] = next[i];
 #pragma unroll
-            for (int j = 0; j < 8; ++j) dot += grad[j] * hidden[j];
+          for (int i = 0; i < kBatch; ++i) grads[i] = bits_at(sums_of(base + i) + 16 * lane()), scales[i] = weight[base + i];
+          __syncwarp();
+          fetch(base + kBatch);
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) {
+            const int nth = base + i;
+            const Eight grad = unpack<T>(grads[i]), gate = unpack<T>(kept[i * kParts]);
+            const Eight up = kParts == 2 ? unpack<T>(kept[i * kParts + kParts - 1]) : each([](int) { return 1.f; });
+            Eight d_gate, d_up, scaled;
+            float dot = 0;
+#pragma unroll
+            for (int j = 0; j < 8; ++j) {
+              const auto [value, slope] = activate(known, gate[j]);
+              const float hidden = value * up[j], back = grad[j] * scales[i];
+              d_gate[j] = back * slope * up[j], d_up[j] = back * value, scaled[j] = hidden * scales[i];
+              dot += grad[j] * hidden;
+            }
+            store(place(d_pre, kParts, nth, 0), pack<T>(d_gate), nth < own_rows);
+            if (kParts == 2) store(place(d_pre, kParts, nth, 1), pack<T>(d_up), nth < own_rows);
+            store(place(weighted, 1, nth, 0), pack<T>(scaled), weighted && nth < own_rows);
+            reinterpret_cast<float*>(sums_of(nth))[lane()] = nth < own_rows ? dot : 0;
           }
-          float* slot = dots + int64_t{route[nth]} * across + job.column / Tile::kColumns;
-          dot = warp_sum(dot);
-          if (lane() == 0 && exists(nth)) *slot = dot;
         }
+      });
+      __syncwarp();
+      for (int nth = lane(); nth < rows; nth += kLanes) {
+        float dot = 0;
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) dot += reinterpret_cast<float*>(sums_of(nth))[i];
+        dots[int64_t{routes[job.first + finisher_row(nth)]} * across + job.column / Tile::kColumns] = dot;
       }
     });
   }

@@ -26,7 +26,9 @@ __device__ inline Activated activate(Function function, float z) {
   const float positive = z <= 0 ? 0 : z;
   switch (function) {
     case Function::kSilu: {
-      const float sigmoid = __fdividef(1, 1 + __expf(-z)), value = z * sigmoid;
+      float sigmoid;  // without the instructions that __expf and __fdividef spend on subnormal numbers
+      asm("ex2.approx.ftz.f32 %0, %1;\n add.f32 %0, %0, 1.0;\n rcp.approx.ftz.f32 %0, %0;" : "=f"(sigmoid) : "f"(-1.44269504f * z));
+      const float value = z * sigmoid;
       return {value, sigmoid + value * (1 - sigmoid)};
     }
     case Function::kGelu: {
@@ -39,20 +41,16 @@ __device__ inline Activated activate(Function function, float z) {
   }
 }
 
-struct EightActivated {
-  Eight value, slope;
-};
-
-// One branch for all eight, so that their arithmetic overlaps.
-__device__ inline EightActivated activate(Function function, Eight z) {
-  const auto all = [&](Function known) {
-    return EightActivated{each([&](int i) { return activate(known, z[i]).value; }),
-                          each([&](int i) { return activate(known, z[i]).slope; })};
-  };
-  if (function == Function::kIdentity) return all(Function::kIdentity);
-  if (function == Function::kSilu) return all(Function::kSilu);
-  if (function == Function::kGelu) return all(Function::kGelu);
-  return function == Function::kRelu ? all(Function::kRelu) : all(Function::kRelu2);
+// Calls `body` with `function` as a constant, so that a loop in it has no branches.
+template <typename Body>
+__device__ void with_constant(Function function, Body body) {
+  switch (function) {
+    case Function::kSilu: return body(std::integral_constant<Function, Function::kSilu>{});
+    case Function::kGelu: return body(std::integral_constant<Function, Function::kGelu>{});
+    case Function::kRelu: return body(std::integral_constant<Function, Function::kRelu>{});
+    case Function::kRelu2: return body(std::integral_constant<Function, Function::kRelu2>{});
+    default: return body(std::integral_constant<Function, Function::kIdentity>{});
+  }
 }
 
 }  // namespace moelab

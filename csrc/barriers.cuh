@@ -67,7 +67,8 @@ class Ring {
  public:
   using Barriers = uint64_t[2 * kSlots];
 
-  __device__ explicit Ring(Barriers& barriers) : barriers_(shared_address(barriers)) {}
+  __device__ explicit Ring(Barriers& barriers, int turn = 0)
+      : barriers_(shared_address(barriers)), slot_(turn % kSlots), lap_(turn / kSlots % 2) {}
 
   __device__ void init(int writers, int readers) const {
     for (int i = 0; i < 2 * kSlots; ++i) Barrier{barriers_ + 8 * i}.init(i < kSlots ? writers : readers);
@@ -85,7 +86,7 @@ class Ring {
 
  private:
   uint32_t barriers_;
-  int slot_ = 0, lap_ = 0;
+  int slot_, lap_;
 };
 
 }  // namespace moelab

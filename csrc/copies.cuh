@@ -11,17 +11,17 @@
 
 namespace moelab {
 
-// A stack of matrices of bytes, read in boxes of lines. What lies outside it reads as zero.
+// An array of bytes in four dimensions, read in boxes of lines. What lies outside it reads as zero.
 class Boxes {
  public:
   Boxes() = default;
 
   // `sizes` and `strides` are in bytes and innermost first. The innermost stride is 1, and is left out.
-  Boxes(const void* data, std::array<int64_t, 3> sizes, std::array<int64_t, 2> strides, int lines) {
+  Boxes(const void* data, std::array<int64_t, 4> sizes, std::array<int64_t, 3> strides, int lines) {
     static const auto encode = find_encoder();
-    const cuuint32_t box[] = {kLine, static_cast<cuuint32_t>(lines), 1}, steps[] = {1, 1, 1};
+    const cuuint32_t box[] = {kLine, static_cast<cuuint32_t>(lines), 1, 1}, steps[] = {1, 1, 1, 1};
     const CUresult status = encode(
-        &map_, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(data), reinterpret_cast<cuuint64_t*>(sizes.data()),
+        &map_, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void*>(data), reinterpret_cast<cuuint64_t*>(sizes.data()),
         reinterpret_cast<cuuint64_t*>(strides.data()), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     STD_TORCH_CHECK(status == CUDA_SUCCESS, "TMA cannot address rows of ", sizes[0], " bytes with strides ", strides[0],
@@ -29,15 +29,15 @@ class Boxes {
   }
 
   // With `blocks` above 1, the box and its bytes' arrival go to the same place in all blocks of the cluster.
-  __device__ void copy(uint32_t to, Barrier arrival, int byte, int line, int matrix, int blocks) const {
-#define MOELAB_COPY "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  __device__ void copy(uint32_t to, Barrier arrival, int4 at, int blocks) const {
+#define MOELAB_COPY "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
     if (blocks == 1) {
-      asm volatile(MOELAB_COPY " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to), "l"(&map_), "r"(arrival.address),
-                   "r"(byte), "r"(line), "r"(matrix)
+      asm volatile(MOELAB_COPY " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map_), "r"(arrival.address),
+                   "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
                    : "memory");
     } else {
-      asm volatile(MOELAB_COPY ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to), "l"(&map_),
-                   "r"(arrival.address), "r"(byte), "r"(line), "r"(matrix), "h"(uint16_t((1 << blocks) - 1))
+      asm volatile(MOELAB_COPY ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to), "l"(&map_),
+                   "r"(arrival.address), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(uint16_t((1 << blocks) - 1))
                    : "memory");
     }
   }
@@ -52,32 +52,35 @@ class Boxes {
   CUtensorMap map_;
 };
 
-// Any `count` ≤ kLines consecutive rows of a matrix, and zeros after them, so that no expert reads another's rows.
-// Matrix m of the stack is the kLines rows before row m, and a box is made to overhang its end.
-template <int kLines>
+// Any `count` ≤ `lines` consecutive rows of a matrix, and zeros after them, so that no expert reads another's rows.
+// The box overhangs the end of a dimension of kFar rows. The next dimension moves that end, and the last takes kFar
+// rows off again, because addresses wrap around at 2^64.
 class Spans {
  public:
   Spans() = default;
 
-  Spans(const void* data, int64_t rows, int64_t bytes)
-      : boxes_(static_cast<const char*>(data) - kLines * bytes, {bytes, kLines, rows + 1}, {bytes, bytes}, kLines) {}
+  Spans(const void* data, int64_t rows, int64_t bytes, int lines)
+      : boxes_(data, {bytes, kFar, rows + 1, kFar + 1}, {bytes, bytes, (int64_t{1} << 34) - bytes}, lines) {}
 
   __device__ void copy(uint32_t to, Barrier arrival, int byte, int first, int count, int blocks) const {
-    boxes_.copy(to, arrival, byte, kLines - count, first + count, blocks);
+    boxes_.copy(to, arrival, {byte, kFar - count, first + count, kFar}, blocks);
   }
 
  private:
+  static constexpr int kFar = 1 << 30;
   Boxes boxes_;
 };
 
 // Where the 16-byte `piece` of `line` lies.
 __device__ inline uint32_t swizzled(int line, int piece) { return line * kLine + (piece ^ line % 8) * 16; }
 
-// In assembly, or the compiler would keep each row's 64-bit offset in registers from step to step.
+// In assembly, so that it is computed where it stands: before a wait, and not kept in registers from stage to stage.
 template <typename T>
 __device__ T* row_at(T* first, uint32_t row, uint32_t row_bytes) {
-  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
-  return first;
+  T* address;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(row_bytes), "l"(first));
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 // Sixteen bytes, or zeros if they are not `real`.

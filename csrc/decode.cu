@@ -19,36 +19,44 @@ struct Routes {
   }
 };
 
+__device__ uint4 stream(const void* address) {
+  uint4 bits;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w) : "l"(address));
+  return bits;
+}
+
 // Two rows of the experts' weight, [E·N, depth], and of its bias, [E·N], for one warp.
-template <typename T>
+template <typename T, int kAhead>
 struct RowPair {
-  static constexpr int kAhead = 4, kStride = 8 * kLanes;
+  static constexpr int kStride = 8 * kLanes;
 
   const T *weight, *bias;
   int depth;
   int64_t rows[2];
 
-  // Starts the first loads of `times` on their way to L2.
-  __device__ void announce() const {
-    const int at = lane() % 16 * kAhead * kStride / 16;
-    if (at < depth) prefetch(weight + (lane() < 16 ? rows[0] : rows[1]) * depth + at);
+  // Starts the first `bytes` of each on their way to L2.
+  __device__ void announce(int bytes) const {
+#if __CUDA_ARCH__ >= 900
+    if (lane() < 2 && bytes)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weight + (lane() ? rows[1] : rows[0]) * depth), "r"(min(bytes, 2 * depth)));
+#endif
   }
 
   __device__ float2 times(const T* vector) const {
     float sums[2] = {};
     for (int base = 8 * lane(); base < depth; base += kAhead * kStride) {
-      uint4 loaded[kAhead][2];
+      uint4 loaded[kAhead][3] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * kAhead; ++i) {
-        const int at = base + i / 2 * kStride;
-        if (at < depth) loaded[i / 2][i % 2] = __ldcs(reinterpret_cast<const uint4*>(weight + rows[i % 2] * depth + at));
+      for (int i = 0; i < kAhead; ++i) {
+        const int at = base + i * kStride;
+        if (at < depth) loaded[i][0] = stream(weight + rows[0] * depth + at);
+        if (at < depth) loaded[i][1] = stream(weight + rows[1] * depth + at);
+        if (at < depth) loaded[i][2] = bits_at(vector + at);
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        if (base + i * kStride >= depth) break;
-        const Eight values = unpack<T>(bits_at(vector + base + i * kStride));
 #pragma unroll
-        for (int j = 0; j < 16; ++j) sums[j % 2] += unpack<T>(loaded[i][j % 2])[j / 2] * values[j / 2];
+        for (int j = 0; j < 16; ++j) sums[j % 2] += unpack<T>(loaded[i][j % 2])[j / 2] * unpack<T>(loaded[i][2])[j / 2];
       }
     }
     const auto total = [&](int i) { return warp_sum(sums[i]) + (bias ? static_cast<float>(bias[rows[i]]) : 0); };
@@ -57,15 +65,15 @@ struct RowPair {
 };
 
 // A warp makes one hidden value from its gate and up rows, or two that are not gated.
-template <typename T>
-__global__ void __launch_bounds__(kThreads, 4) decode_up_kernel(Routes routes, const T* x, const T* w1, const T* b1, T* hidden, int dim, int width,
+template <typename T, int kAhead>
+__global__ void __launch_bounds__(kThreads, kAhead == 1 ? 6 : kAhead == 2 ? 4 : kAhead == 4 ? 3 : 2) decode_up_kernel(Routes routes, const T* x, const T* w1, const T* b1, T* hidden, int dim, int width,
                                  Function function, bool gated) {
   const int count = routes.tokens * routes.top_k, route = blockIdx.x % count;
   const int column = (blockIdx.x / count * kWarps + warp()) * (gated ? 1 : 2);
   await_previous();
   const int64_t expert = routes.expert(route), row = expert * (gated ? 2 : 1) * width + column;
   if (expert < 0 || column >= width) return;
-  const float2 z = RowPair<T>{w1, b1, dim, {row, row + (gated ? width : 1)}}.times(x + route / routes.top_k * dim);
+  const float2 z = RowPair<T, kAhead>{w1, b1, dim, {row, row + (gated ? width : 1)}}.times(x + route / routes.top_k * dim);
   if (lane() < (gated ? 1 : 2)) {
     const float value = activate(function, lane() == 0 ? z.x : z.y).value;
     hidden[int64_t{route} * width + column + lane()] = gated ? value * z.y : value;
@@ -73,23 +81,23 @@ __global__ void __launch_bounds__(kThreads, 4) decode_up_kernel(Routes routes, c
 }
 
 // A block makes `pairs` pairs of a token's outputs, and a warp one slot's share of a pair.
-template <typename T>
-__global__ void __launch_bounds__(kThreads, 4) decode_down_kernel(Routes routes, const T* hidden, const T* w2, const T* b2, const float* weights, T* y,
-                                   int depth, int width, int pairs) {
+template <typename T, int kAhead>
+__global__ void __launch_bounds__(kThreads, kAhead == 1 ? 6 : kAhead == 2 ? 4 : kAhead == 4 ? 3 : 2) decode_down_kernel(Routes routes, const T* hidden, const T* w2, const T* b2, const float* weights, T* y,
+                                   int depth, int width, int pairs, int early) {
   __shared__ float shares[kMostSlots][2];
   const int token = blockIdx.x % routes.tokens, first = blockIdx.x / routes.tokens * 2 * pairs;
   const auto for_own_shares = [&](auto body) {
     for (int share = warp(); share < pairs * routes.top_k; share += kWarps) {
       const int route = token * routes.top_k + share % routes.top_k, column = first + share / routes.top_k * 2;
       const int64_t expert = routes.expert(route), row = expert * width + column;
-      if (expert >= 0 && column < width) body(share, route, RowPair<T>{w2, b2, depth, {row, row + 1}});
+      if (expert >= 0 && column < width) body(share, route, RowPair<T, kAhead>{w2, b2, depth, {row, row + 1}});
     }
   };
   if (threadIdx.x < 2 * kMostSlots) shares[threadIdx.x / 2][threadIdx.x % 2] = 0;
-  for_own_shares([](int, int, RowPair<T> pair) { pair.announce(); });
+  for_own_shares([&](int, int, RowPair<T, kAhead> pair) { pair.announce(early); });
   __syncthreads();
   await_previous();
-  for_own_shares([&](int share, int route, RowPair<T> pair) {
+  for_own_shares([&](int share, int route, RowPair<T, kAhead> pair) {
     const float weight = weights[route];
     const float2 sums = pair.times(hidden + int64_t{route} * depth);
     if (lane() < 2) shares[share][lane()] = weight * (lane() == 0 ? sums.x : sums.y);
@@ -111,12 +119,14 @@ Tensor decode(Tensor x, Tensor w1, Tensor w2, Tensor experts, Tensor weights, st
   const void* ids = wide ? static_cast<const void*>(in<int64_t>(experts)) : in<int>(experts);
   const Routes routes{ids, wide, tokens, top_k, static_cast<int>(w1.size(0))};
   const Tensor hidden = device.empty(x.scalar_type(), tokens * top_k, hidden_dim), y = device.empty(x.scalar_type(), tokens, out_dim);
-  const int pairs = std::max(1, kWarps / top_k);
+  int ua = 4, da = 4, mult = 1, early = 2048;
+  if (getenv("DEC")) sscanf(getenv("DEC"), "%d %d %d %d", &ua, &da, &mult, &early);
+  const int pairs = std::max(1, kWarps / top_k) * mult;
   with_half_type(x, [&]<typename T>(T) {
-    device.chain(decode_up_kernel<T>, {tokens * top_k * ceil_div(w1.size(1) / 2, kWarps)}, routes, aligned<T>(x), aligned<T>(w1),
+    device.chain(ua == 1 ? decode_up_kernel<T, 1> : ua == 2 ? decode_up_kernel<T, 2> : ua == 4 ? decode_up_kernel<T, 4> : decode_up_kernel<T, 8>, {tokens * top_k * ceil_div(w1.size(1) / 2, kWarps)}, routes, aligned<T>(x), aligned<T>(w1),
                  aligned<T>(b1), aligned<T>(hidden), dim, hidden_dim, find_function(function), gated);
-    device.chain(decode_down_kernel<T>, {tokens * ceil_div(out_dim, 2 * pairs)}, routes, aligned<T>(hidden), aligned<T>(w2),
-                 aligned<T>(b2), in<float>(weights), aligned<T>(y), hidden_dim, out_dim, pairs);
+    device.chain(da == 1 ? decode_down_kernel<T, 1> : da == 2 ? decode_down_kernel<T, 2> : da == 4 ? decode_down_kernel<T, 4> : decode_down_kernel<T, 8>, {tokens * ceil_div(out_dim, 2 * pairs)}, routes, aligned<T>(hidden), aligned<T>(w2),
+                 aligned<T>(b2), in<float>(weights), aligned<T>(y), hidden_dim, out_dim, pairs, early);
   });
   return y;
 }

@@ -1,10 +1,10 @@
 // The one kernel behind all of Hopper's matrix products. Its blocks are persistent, and each warp has one role:
 //
-//   1 scheduler   turns tickets into jobs, each a tile of the result
-//   1 copier      fills a ring of stages by TMA
-//   2 gatherers   fill the part of a stage that TMA cannot
-//   8 multipliers sum the stages' products in registers, and hand the tile over in shared memory, rounded to 16 bits
-//   4 finishers   take it from there row by row, while the multipliers are at the next job
+//   4 loaders      fill a ring of stages, by TMA and by gathering
+//   8 multipliers  sum the stages' products in registers, and hand the tile over in shared memory, rounded to 16 bits
+//   4 finishers    take it from there row by row, while the multipliers are at the next job
+//
+// A job is a tile of the result. The first finisher of a cluster also announces the jobs, two ahead of its own.
 //
 // A stage holds a common factor and then an own factor. The blocks of a cluster have the same common factor, and each
 // loads a share of it for all. A `Problem` says what the roles do for one job: see row_product.cuh and weight_grad.cu.
@@ -15,12 +15,9 @@
 
 namespace moelab {
 
-constexpr int kGatherers = 2 * kLanes, kMultiplierWarps = 8, kFinisherWarps = 4;
-constexpr int kPipelineWarps = 4 + kMultiplierWarps + kFinisherWarps;
-#ifndef JOBS
-#define JOBS 2
-#endif
-constexpr int kJobsAhead = JOBS;
+constexpr int kLoaderWarps = 4, kMultiplierWarps = 8, kFinisherWarps = 4, kLoaders = kLoaderWarps * kLanes;
+constexpr int kPipelineWarps = kLoaderWarps + kMultiplierWarps + kFinisherWarps;
+constexpr int kJobsAhead = 2, kJobSlots = kJobsAhead + 1;
 
 template <int kCommonPanels, int kOwnLines, int kNumStages, int kBlocksPerSm>
 struct Tile {
@@ -63,38 +60,36 @@ class Pipeline {
   struct Shared {
     char stages[Tile::kStages][Tile::kStageBytes];
     char sums[std::max(Tile::kRows * pitch(Tile::kColumns), Tile::kColumns* pitch(Tile::kRows)) / 16][16];
-    Job jobs[kJobsAhead];
+    Job jobs[kJobSlots];
     Ring<Tile::kStages>::Barriers of_stages;
     Ring<1>::Barriers of_sums;
-    Ring<kJobsAhead>::Barriers of_jobs;
+    Ring<kJobSlots>::Barriers of_jobs;
   };
 
   __device__ Pipeline(Shared& shared, int cluster)
       : shared_(shared), stages_(shared.of_stages), sums_(shared.of_sums), jobs_(shared.of_jobs), cluster_(cluster) {}
 
   __device__ void init(bool gathers) const {
-    stages_.init(gathers ? 1 + kGatherers : 1, kMultiplierWarps * cluster_);
+    stages_.init(gathers ? 1 + kLoaders : 1, kMultiplierWarps * cluster_);
     sums_.init(kMultiplierWarps, kFinisherWarps);
-    jobs_.init(1, (kPipelineWarps - 1) * cluster_);
+    jobs_.init(1, kPipelineWarps * cluster_);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  // The scheduler of the cluster's first block serves all of them. `walk(ticket, rank)` sees rising tickets.
+  // One warp announces the next job to all blocks of its cluster. `walk(ticket, rank)` sees rising tickets.
   template <typename Walk>
-  __device__ void schedule(Walk walk, int* tickets) {
-    const int clusters = gridDim.x / cluster_;
-    for (int ticket = blockIdx.x / cluster_;;) {
-      const Job job = walk(ticket, lane());
-      if (lane() < cluster_) {
-        *static_cast<Job*>(__cluster_map_shared_rank(&shared_.jobs[jobs_.slot()], lane())) = job;
-        jobs_.full().publish_in(lane());
-      }
-      if (job.expert < 0) return;
-      jobs_.advance();
-      jobs_.await_empty();
-      if (tickets && lane() == 0) ticket = atomicAdd(tickets, 1);
-      ticket = clusters + uniform(ticket);
+  __device__ void announce(Walk& walk, int* tickets) {
+    const int turn = announced_++, clusters = gridDim.x >> (cluster_ - 1);
+    int ticket = turn * clusters + (blockIdx.x >> (cluster_ - 1));
+    if (tickets && turn >= kJobsAhead) ticket = kJobsAhead * clusters + uniform(lane() == 0 ? atomicAdd(tickets, 1) : 0);
+    const Job job = walk(ticket, lane());
+    const Ring<kJobSlots> place(shared_.of_jobs, turn);
+    place.await_empty();
+    if (lane() < cluster_) {
+      *static_cast<Job*>(__cluster_map_shared_rank(&shared_.jobs[place.slot()], lane())) = job;
+      place.full().publish_in(lane());
     }
+    __syncwarp();
   }
 
   template <typename Body>
@@ -111,26 +106,24 @@ class Pipeline {
     }
   }
 
-  // The copier's next stage. `common(panel, to, arrival, blocks)` copies a panel of the common factor, and
-  // `own(to, arrival)` the `own_bytes` that are not gathered.
-  template <typename Common, typename Own>
-  __device__ void copy_stage(Common common, int own_bytes, Own own) {
-    stages_.await_empty();
-    if (elected()) {
-      stages_.full().arrive_expecting(Tile::kCommonBytes + own_bytes);
-      for (int panel = blockIdx.x & (cluster_ - 1); panel < Tile::kPanels; panel += cluster_)
-        common(panel, stage() + panel * kPanelBytes, stages_.full(), cluster_);
-      if (own_bytes) own(stage() + Tile::kCommonBytes, stages_.full());
+  // The loaders' next stage. `common(to, arrival, blocks)` copies panel `loader` of the common factor. The own factor is
+  // one `box(to, arrival)`, or each thread's `pieces(to)`.
+  template <typename Common, typename Box>
+  __device__ void copy_stage(int loader, Common common, Box box) {
+    start_stage(loader, common);
+    if (is_spare(loader) && elected()) {
+      stages_.full().arrive_expecting(Tile::kStageBytes);
+      box(stage() + Tile::kCommonBytes, stages_.full());
     }
     stages_.advance();
   }
 
-  // The gatherers' next stage. `pieces(to)` copies this thread's part of the own factor.
-  template <typename Pieces>
-  __device__ void gather_stage(Pieces pieces) {
-    stages_.await_empty();
+  template <typename Common, typename Pieces>
+  __device__ void gather_stage(int loader, Common common, Pieces pieces) {
+    start_stage(loader, common);
     pieces(stage() + Tile::kCommonBytes);
     stages_.full().arrive_after_pieces();
+    if (is_spare(loader) && elected()) stages_.full().arrive_expecting(Tile::kCommonBytes);
     stages_.advance();
   }
 
@@ -179,7 +172,7 @@ class Pipeline {
   template <typename Read>
   __device__ void take_over(Read read) {
     sums_.await_full();
-    read(static_cast<const char*>(shared_.sums[0]));
+    read(shared_.sums[0]);
     __syncwarp();
     if (lane() == 0) sums_.empty().arrive();
     sums_.advance();
@@ -188,13 +181,23 @@ class Pipeline {
  private:
   static constexpr int kSlabs = Tile::kPanels / 2;
 
+  // Issuing a copy takes a warp long, so each has one panel. In a cluster, every other panel comes from the other block.
+  template <typename Common>
+  __device__ void start_stage(int loader, Common common) const {
+    stages_.await_empty();
+    if (loader < Tile::kPanels && (loader & (cluster_ - 1)) == rank() && elected())
+      common(stage() + loader * kPanelBytes, stages_.full(), cluster_);
+  }
+
+  __device__ int rank() const { return blockIdx.x & (cluster_ - 1); }
+  __device__ bool is_spare(int loader) const { return loader == kLoaderWarps - 1 - rank(); }
   __device__ uint32_t stage() const { return shared_address(shared_.stages) + stages_.slot() * Tile::kStageBytes; }
 
   Shared& shared_;
   Ring<Tile::kStages> stages_;
   Ring<1> sums_;
-  Ring<kJobsAhead> jobs_;
-  int cluster_;
+  Ring<kJobSlots> jobs_;
+  int cluster_, announced_ = 0;
 };
 
 // The finishers copy `count` handed-over rows as they are, `kLanesEach` lanes to a row. `to` is this lane's place in
@@ -226,23 +229,24 @@ __global__ void __launch_bounds__(kPipelineWarps* kLanes, Tile::kResident)
   await_previous();
 
   const int role = uniform(warp());
-  if (role < 4) {
-    claim_registers<Tile, 56>();
-    if (role == 0) {
-      if (blockIdx.x % schedule.cluster == 0) pipeline.schedule(problem.walk(schedule), schedule.tickets);
-    } else if (role == 1) {
-      pipeline.for_each_job([&](Job job) { problem.copy(pipeline, job); });
-    } else {
-      pipeline.for_each_job([&](Job job) { problem.gather(pipeline, job, threadIdx.x % kGatherers); });
-      await_pieces();
-    }
-  } else if (role < 4 + kMultiplierWarps) {
+  if (role < kLoaderWarps) {
+    claim_registers<Tile, 48>();
+    pipeline.for_each_job([&](Job job) { problem.load(pipeline, job, role); });
+    await_pieces();
+  } else if (role < kLoaderWarps + kMultiplierWarps) {
     claim_registers<Tile, 176>();
     Sums<typename Problem::Factor, Tile> sums{};
     pipeline.for_each_job([&](Job job) { problem.multiply(pipeline, job, sums, role / 4 - 1); });
   } else {
-    claim_registers<Tile, 104>();
-    pipeline.for_each_job([&](Job job) { problem.finish(pipeline, job); });
+    claim_registers<Tile, 112>();
+    auto walk = problem.walk(schedule);
+    const bool announces = role == kLoaderWarps + kMultiplierWarps && blockIdx.x % schedule.cluster == 0;
+#pragma unroll 1
+    for (int job = 0; announces && job < kJobsAhead; ++job) pipeline.announce(walk, schedule.tickets);
+    pipeline.for_each_job([&](Job job) {
+      if (announces) pipeline.announce(walk, schedule.tickets);
+      problem.finish(pipeline, job);
+    });
   }
   if (schedule.cluster > 1) sync_cluster();  // no block may leave while another can still arrive in it
 #else

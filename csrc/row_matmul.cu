@@ -35,6 +35,7 @@ struct Projection {
         if (inside) copy_rows<kLanesEach, pitch(Tile::kColumns)>(out + int64_t{job.first} * width + column, width, sums, job.count);
         return;
       }
+      with_constant(function, [&](auto known) {
       for (int base = 0; finisher_row(base) < job.count; base += kLanes / kLanesEach) {
         const int nth = base + lane() / kLanesEach, line = finisher_row(nth);
         const float scale = kScaled ? scales[nth] : 1;
@@ -47,9 +48,10 @@ struct Projection {
           if (kScaled) z[part] = each([&](int i) { return z[part][i] * scale * factors[part][i]; });
           if (pre) bits_at(pre + (row * kParts + part) * width + column) = pack<T>(z[part]);
         }
-        const Eight value = activate(function, z[0]).value;
+        const Eight value = each([&](int i) { return activate(known, z[0][i]).value; });
         bits_at(out + row * width + column) = pack<T>(each([&](int i) { return kParts == 2 ? value[i] * z[kParts - 1][i] : value[i]; }));
       }
+      });
     });
   }
 };

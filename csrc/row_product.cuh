@@ -10,11 +10,8 @@ namespace moelab {
 
 constexpr int kUnit = 16;  // rows
 
-#ifndef NARROW
-#define NARROW 2, 48, 4, 2
-#endif
 using WideTile = Tile<4, 144, 3, 1>;
-using NarrowTile = Tile<NARROW>;  // for streaming the weights past a few rows
+using NarrowTile = Tile<2, 48, 4, 2>;  // for streaming the weights past a few rows
 
 // Finds jobs from the experts' offsets, of which a warp holds 32 at a time. Each expert's rows are cut into blocks of
 // nearly equal height, and each block of a cluster takes one of them.
@@ -26,7 +23,8 @@ class ExpertWalk {
 
   __device__ Job operator()(int ticket, int rank) {
     for (int passed; ticket >= (passed = __shfl_sync(kWholeWarp, through_, kLanes - 1));) {
-      if ((base_ += kLanes) >= num_experts_) return {-1};
+      if (base_ + kLanes >= num_experts_) return {-1};
+      base_ += kLanes;
       start_ = offsets_[min(base_ + lane(), num_experts_)];
       load_ = offsets_[min(base_ + lane() + 1, num_experts_)] - start_;
       through_ = passed + warp_running_sum(down(load_) * across_);
@@ -78,7 +76,7 @@ struct RowProduct {
   using Tile = TileOf;
 
   Boxes weight;
-  Spans<Tile::kRows> spans;
+  Spans spans;
   const char* source;
   const int *tokens, *offsets;  // without tokens, `source` holds the rows
   int num_experts, parts, width, depth_bytes;
@@ -98,58 +96,68 @@ struct RowProduct {
     STD_TORCH_CHECK(weights.scalar_type() == rows.scalar_type() && weights.size(2) == rows.size(1) &&
                         weights.stride(kInner) == 1 && row_offsets.numel() == num_experts + 1,
                     "the weight does not suit the rows or the offsets");
-    weight = Boxes(weights.data_ptr(), {weights.size(kInner) * kSize, weights.size(kOuter), num_experts},
-                   {weights.stride(kOuter) * kSize, weights.stride(0) * kSize}, kPanel);
-    if (!tokens) spans = Spans<Tile::kRows>(source, rows.size(0), depth_bytes);
+    weight = Boxes(weights.data_ptr(), {weights.size(kInner) * kSize, weights.size(kOuter), num_experts, 1},
+                   {weights.stride(kOuter) * kSize, weights.stride(0) * kSize, 16}, kPanel);
+    if (!tokens) spans = Spans(source, rows.size(0), depth_bytes, Tile::kRows);
   }
 
   __device__ auto walk(Schedule schedule) const {
     return ExpertWalk<Tile::kRows / kUnit>(offsets, num_experts, width, Tile::kColumns / parts, schedule);
   }
 
-  __device__ void copy(Pipeline<Tile>& pipeline, Job job) const {
-    const int to_second_half = parts == 2 ? width - Tile::kColumns / 2 : 0;
-    for (int byte = 0; byte < depth_bytes; byte += kLine) {
-      const auto common = [&](int panel, uint32_t to, Barrier arrival, int blocks) {
-        const int column = job.column + panel * kPanel + (panel >= Tile::kPanels / 2 ? to_second_half : 0);
-        weight.copy(to, arrival, kTransposed ? 2 * column : byte, kTransposed ? byte / 2 : column, job.expert, blocks);
-      };
-      const auto own = [&](uint32_t to, Barrier arrival) { spans.copy(to, arrival, byte, job.first, job.count, 1); };
-      pipeline.copy_stage(common, tokens ? 0 : Tile::kRows * kLine, own);
-    }
-  }
-
-  // Eight threads take a line. Lines past the last row keep what they held, which reaches no other row's sums.
-  __device__ void gather(Pipeline<Tile>& pipeline, Job job, int thread) const {
-    if (!tokens) return;
-    constexpr int kAtOnce = kGatherers / 8, kPasses = Tile::kRows / kAtOnce;
-    const int line = thread / 8, piece = thread % 8, left = job.count - line;
-    uint32_t token[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) token[pass] = pass * kAtOnce < left ? tokens[job.first + line + pass * kAtOnce] : 0;
-    for (int byte = 0; byte < depth_bytes; byte += kLine) {
-      const bool real = byte + 16 * piece < depth_bytes;
-      const char* from = source + (real ? byte + 16 * piece : 0);
-      pipeline.gather_stage([&](uint32_t to) {
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass * kAtOnce < left)
-            copy_piece(to + swizzled(line, piece) + pass * kAtOnce * kLine, row_at(from, token[pass], depth_bytes), real);
-        }
-      });
-    }
-  }
-
-  // With as few rows as hold the job's.
-  template <int kRows = Tile::kRows>
-  __device__ void multiply(Pipeline<Tile>& pipeline, Job job, Sums<T, Tile>& sums, int half) const {
+  // Calls `body` with the job's rows, rounded up to a unit, as a constant.
+  template <int kRows = Tile::kRows, typename Body>
+  __device__ static void with_height(Job job, Body body) {
     if constexpr (kRows > kUnit) {
-      if (job.count <= kRows - kUnit) return multiply<kRows - kUnit>(pipeline, job, sums, half);
+      if (job.count <= kRows - kUnit) return with_height<kRows - kUnit>(job, body);
     }
+    body(Width<kRows>{});
+  }
+
+  __device__ void load(Pipeline<Tile>& pipeline, Job job, int loader) const {
+    const bool second_part = parts == 2 && loader >= Tile::kPanels / 2;
+    const int column = job.column + loader * kPanel + (second_part ? width - Tile::kColumns / 2 : 0);
+    const auto panel = [&](int byte) {
+      return [=, this](uint32_t to, Barrier arrival, int blocks) {
+        weight.copy(to, arrival, {kTransposed ? 2 * column : byte, kTransposed ? byte / 2 : column, job.expert, 0}, blocks);
+      };
+    };
+    if (!tokens) {
 #pragma unroll 1
-    for (int byte = 0; byte < depth_bytes; byte += kLine)
-      pipeline.template multiply_stage<T, kTransposed, false, kRows>(sums, half, byte > 0);
-    pipeline.template hand_over<typename Ending::Number, true, kRows>(sums, half);
+      for (int byte = 0; byte < depth_bytes; byte += kLine) {
+        pipeline.copy_stage(loader, panel(byte), [&](uint32_t to, Barrier arrival) { spans.copy(to, arrival, byte, job.first, job.count, 1); });
+      }
+      return;
+    }
+    // Eight threads gather a line, and all a unit. Lines past the job's last row repeat it, or if the job has
+    // none, the last of its cluster.
+    static_assert(kLoaders / 8 == kUnit);
+    const int line = threadIdx.x / 8, piece = threadIdx.x % 8;
+    with_height(job, [&]<int kRows>(Width<kRows>) {
+      int token[kRows / kUnit];
+#pragma unroll
+      for (int unit = 0; unit < kRows / kUnit; ++unit) token[unit] = tokens[job.first + min(unit * kUnit + line, job.count - 1)];
+#pragma unroll 1
+      for (int byte = 0; byte < depth_bytes; byte += kLine) {
+        const char* from[kRows / kUnit];
+#pragma unroll
+        for (int unit = 0; unit < kRows / kUnit; ++unit) from[unit] = row_at(source + byte + 16 * piece, token[unit], depth_bytes);
+        pipeline.gather_stage(loader, panel(byte), [&](uint32_t to) {
+#pragma unroll
+          for (int unit = 0; unit < kRows / kUnit; ++unit)
+            copy_piece(to + swizzled(line, piece) + unit * kUnit * kLine, from[unit], byte + 16 * piece < depth_bytes);
+        });
+      }
+    });
+  }
+
+  __device__ void multiply(Pipeline<Tile>& pipeline, Job job, Sums<T, Tile>& sums, int half) const {
+    with_height(job, [&]<int kRows>(Width<kRows>) {
+#pragma unroll 1
+      for (int byte = 0; byte < depth_bytes; byte += kLine)
+        pipeline.template multiply_stage<T, kTransposed, false, kRows>(sums, half, byte > 0);
+      pipeline.template hand_over<typename Ending::Number, true, kRows>(sums, half);
+    });
   }
 
   __device__ void finish(Pipeline<Tile>& pipeline, Job job) const {

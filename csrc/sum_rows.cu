@@ -10,6 +10,8 @@ __global__ void sum_rows_kernel(const T* source, const float* weights, const int
                                 int top_k, int width) {
   const int64_t token = grid_thread() / (width / 8);
   const int column = (grid_thread() - token * (width / 8)) * 8;
+  prefetch(rows + token * top_k, token < num_tokens);
+  prefetch(weights + token * top_k, weights && token < num_tokens);
   await_previous();
   if (token >= num_tokens) return;
   Eight total{};

@@ -11,7 +11,7 @@ struct WeightGrad {
   using Factor = T;
   using Tile = moelab::Tile<4, 2 * kPanel, 3, 1>;
 
-  Spans<kPanel> sorted;
+  Spans sorted;
   const char* gathered;
   const int *tokens, *offsets;
   T* out;
@@ -31,43 +31,40 @@ struct WeightGrad {
   // An idle expert gets one stage of zeros.
   __device__ static int rows_to_sum(Job job) { return max(job.count, 1); }
 
-  __device__ void copy(Pipeline<Tile>& pipeline, Job job) const {
-    for (int done = 0; done < rows_to_sum(job); done += kPanel) {
-      const auto common = [&](int panel, uint32_t to, Barrier arrival, int blocks) {
-        sorted.copy(to, arrival, 2 * job.column + panel * kLine, job.first + done, min(kPanel, job.count - done), blocks);
-      };
-      pipeline.copy_stage(common, 0, [](uint32_t, Barrier) {});
-    }
-  }
-
-  // Each warp takes half of a stage's rows, and each lane fetches the token of one. It does so some stages ahead,
-  // because the load queues behind the copies.
-  __device__ void gather(Pipeline<Tile>& pipeline, Job job, int thread) const {
-    constexpr int kAhead = 4;
-    const auto fetch = [&](int done) { return done + thread < job.count ? tokens[job.first + done + thread] : -1; };
-    const int piece = thread % 8, column = job.own_column + 8 * piece;
-    int next[kAhead];
+  // Each warp gathers 16 of a stage's rows, and eight lanes a line. The tokens are fetched some stages ahead, because
+  // that load queues behind the copies.
+  __device__ void load(Pipeline<Tile>& pipeline, Job job, int loader) const {
+    constexpr int kAhead = 4, kPasses = 4;
+    const int piece = lane() % 8, line = threadIdx.x / 8 * kPasses, column = job.own_column + 8 * piece;
+    // Lane l holds the token of row l % 4 of its eight lanes, in stage l % 8 / 4 and two stages later.
+    const auto fetch = [&](int done) {
+      const int row = done + piece / kPasses * kPanel + line + piece % kPasses;
+      return row < job.count ? tokens[job.first + row] : -1;
+    };
+    int2 next{fetch(0), fetch(2 * kPanel)};
+    for (int base = 0; base < rows_to_sum(job); base += kAhead * kPanel) {
+      const int2 now = next;
+      next = {fetch(base + kAhead * kPanel), fetch(base + (kAhead + 2) * kPanel)};
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) next[i] = fetch(i * kPanel);
-    for (int done = 0; done < rows_to_sum(job); done += kAhead * kPanel) {
-      int now[kAhead];
+      for (int stage = 0; stage < kAhead; ++stage) {
+        const int done = base + stage * kPanel;
+        if (done >= rows_to_sum(job)) return;
+        const char* from[kPasses];
+        bool real[kPasses];
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) now[i] = next[i], next[i] = fetch(done + (kAhead + i) * kPanel);
+        for (int pass = 0; pass < kPasses; ++pass) {
+          const int token = __shfl_sync(kWholeWarp, stage < 2 ? now.x : now.y, stage % 2 * kPasses + pass, 8);
+          from[pass] = row_at(gathered + 2 * column, max(token, 0), 2 * gathered_width), real[pass] = token >= 0;
+        }
+        const auto common = [&](uint32_t to, Barrier arrival, int blocks) {
+          sorted.copy(to, arrival, 2 * job.column + loader * kLine, job.first + done, min(kPanel, job.count - done), blocks);
+        };
+        pipeline.gather_stage(loader, common, [&](uint32_t to) {
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        if (done + i * kPanel >= rows_to_sum(job)) return;
-        int token[8];
-#pragma unroll
-        for (int pass = 0; pass < 8; ++pass) token[pass] = __shfl_sync(kWholeWarp, now[i], lane() / 8 * 8 + pass);
-        pipeline.gather_stage([&](uint32_t to) {
-#pragma unroll
-          for (int pass = 0; pass < 8; ++pass) {
-            const char* from = row_at(gathered + 2 * column, max(token[pass], 0), 2 * gathered_width);
-#pragma unroll
-            for (int panel = 0; panel < 2; ++panel) {
-              copy_piece(to + panel * kPanelBytes + thread / 8 * 8 * kLine + swizzled(pass, piece), from + panel * kLine,
-                         token[pass] >= 0 && column + panel * kPanel < gathered_width);
-            }
+          for (int i = 0; i < 2 * kPasses; ++i) {
+            const int pass = i / 2, panel = i % 2;
+            copy_piece(to + panel * kPanelBytes + swizzled(line + pass, piece), from[pass] + panel * kLine,
+                       real[pass] && column + panel * kPanel < gathered_width);
           }
         });
       }
@@ -105,7 +102,7 @@ Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, boo
   const Tensor result = device.empty(left.scalar_type(), num_experts * left.size(1), right.size(1));
   with_half_type(left, [&]<typename T>(T) {
     const auto run = [&]<bool kGatherLeft>(std::bool_constant<kGatherLeft>) {
-      const WeightGrad<T, kGatherLeft> problem{{aligned<T>(sorted), sorted.size(0), 2 * sorted.size(1)},
+      const WeightGrad<T, kGatherLeft> problem{{aligned<T>(sorted), sorted.size(0), 2 * sorted.size(1), kPanel},
                                                reinterpret_cast<const char*>(aligned<T>(gathered)),
                                                in<int>(tokens), in<int>(offsets), aligned<T>(result), num_experts, sorted_width, gathered_width};
       run_pipeline(device, problem, {cluster, group, ticketed});

@@ -90,3 +90,14 @@ def corpus(text_file, monkeypatch):
 
     monkeypatch.setenv("MOELAB_CACHE", str(text_file.parent / "cache"))
     return load_corpus(text_file)
+
+
+@pytest.fixture
+def no_triton(monkeypatch, device, extension_loaded, poisoned):
+    """Whatever the extension's kernels for Hopper do not serve fails."""
+    from moelab.kernels import cuda
+
+    if cuda.operands.card_family(device) != "hopper":
+        pytest.skip("needs a Hopper card")
+    monkeypatch.setattr(cuda.experts, "triton", None)
+    monkeypatch.setattr(cuda.dispatch, "triton", None)

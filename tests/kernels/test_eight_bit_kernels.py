@@ -12,7 +12,7 @@ from moelab.kernels.activations import ACTIVATIONS
 from moelab.kernels.schemes import LARGEST, SCHEMES, Scales, Scheme, quantize_weight
 
 tiles = pytest.importorskip("moelab.kernels.triton.tiles")
-triton = import_module("moelab.kernels.triton")
+triton, cuda = import_module("moelab.kernels.triton"), import_module("moelab.kernels.cuda")
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # the interpreter, on a NaN
 
 ALL = SCHEMES | {"e5m2": Scheme(torch.float8_e5m2, blocked=False)}
@@ -188,6 +188,19 @@ def test_many_tiles_per_program_repeat_bit_for_bit(entry, scheme, monkeypatch, d
     force(entry, monkeypatch, device)
     experts = torch.randint(4, (4099, 3), device=device)
     check_products(triton, scheme, experts, (1040, 528, 1040), "swiglu", False, torch.bfloat16, repeats=30)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("load", list(cuda.tiles.TABLE))
+@pytest.mark.parametrize("name", ["int8", "fp8"])
+@pytest.mark.usefixtures("no_triton")
+def test_the_extensions_tiles(load, name, monkeypatch, device):
+    monkeypatch.setattr(cuda.tiles, "choose", lambda *sizes: cuda.tiles.TABLE[load])
+    for height in range(16, 160, 16):
+        routes, activation = uneven_routes(height, device), "gelu" if height == 48 else "swiglu"
+        check_products(cuda, SCHEMES[name], routes, (272, 144, 264), activation, False, torch.bfloat16)
+    experts = torch.randint(4, (4099, 3), device=device)
+    check_products(cuda, SCHEMES[name], experts, (1040, 528, 1040), "swiglu", False, torch.bfloat16, repeats=30)
 
 
 @pytest.mark.gpu

@@ -12,15 +12,6 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=[
 ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2"]
 
 
-@pytest.fixture
-def no_triton(monkeypatch, device, extension_loaded, poisoned):
-    """Whatever the extension does not serve fails."""
-    if operands.card_family(device) != "hopper":
-        pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(cuda.experts, "triton", None)
-    monkeypatch.setattr(cuda.dispatch, "triton", None)
-
-
 @pytest.fixture(params=list(tiles.TABLE))
 def tile(request, monkeypatch, no_triton):
     monkeypatch.setattr(tiles, "choose", lambda *sizes: tiles.TABLE[request.param])
