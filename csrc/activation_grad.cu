@@ -89,7 +89,7 @@ struct Differentiation {
 
 // `weight` is w2 transposed.
 std::tuple<Tensor, Tensor, Tensor> activation_grad(Tensor dy, Tensor weight, Tensor pre, Tensor weights, Tensor routes,
-                                                   Tensor tokens, Tensor offsets, std::string function, bool gated,
+                                                   std::optional<Tensor> tokens, Tensor offsets, std::string function, bool gated,
                                                    bool keep, int64_t cluster, int64_t group, bool ticketed) {
   const Device device(dy);
   device.bind_context();

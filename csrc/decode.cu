@@ -19,6 +19,7 @@ struct Routes {
   }
 };
 
+// Sixteen bytes that are read once, and whose neighbours are wanted next.
 __device__ uint4 stream(const void* address) {
   uint4 bits;
   asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w) : "l"(address));
@@ -26,19 +27,19 @@ __device__ uint4 stream(const void* address) {
 }
 
 // Two rows of the experts' weight, [E·N, depth], and of its bias, [E·N], for one warp.
-template <typename T, int kAhead>
+template <typename T>
 struct RowPair {
-  static constexpr int kStride = 8 * kLanes;
+  static constexpr int kAhead = 4, kStride = 8 * kLanes;
 
   const T *weight, *bias;
   int depth;
   int64_t rows[2];
 
-  // Starts the first `bytes` of each on their way to L2.
-  __device__ void announce(int bytes) const {
+  // Starts the first 512 bytes of each on their way to L2. More would hold up the kernel before.
+  __device__ void announce() const {
 #if __CUDA_ARCH__ >= 900
-    if (lane() < 2 && bytes)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weight + (lane() ? rows[1] : rows[0]) * depth), "r"(min(bytes, 2 * depth)));
+    const T* row = weight + (lane() ? rows[1] : rows[0]) * depth;
+    if (lane() < 2) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(min(512, 2 * depth)));
 #endif
   }
 
@@ -65,15 +66,15 @@ struct RowPair {
 };
 
 // A warp makes one hidden value from its gate and up rows, or two that are not gated.
-template <typename T, int kAhead>
-__global__ void __launch_bounds__(kThreads, kAhead == 1 ? 6 : kAhead == 2 ? 4 : kAhead == 4 ? 3 : 2) decode_up_kernel(Routes routes, const T* x, const T* w1, const T* b1, T* hidden, int dim, int width,
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 3) decode_up_kernel(Routes routes, const T* x, const T* w1, const T* b1, T* hidden, int dim, int width,
                                  Function function, bool gated) {
   const int count = routes.tokens * routes.top_k, route = blockIdx.x % count;
   const int column = (blockIdx.x / count * kWarps + warp()) * (gated ? 1 : 2);
   await_previous();
   const int64_t expert = routes.expert(route), row = expert * (gated ? 2 : 1) * width + column;
   if (expert < 0 || column >= width) return;
-  const float2 z = RowPair<T, kAhead>{w1, b1, dim, {row, row + (gated ? width : 1)}}.times(x + route / routes.top_k * dim);
+  const float2 z = RowPair<T>{w1, b1, dim, {row, row + (gated ? width : 1)}}.times(x + route / routes.top_k * dim);
   if (lane() < (gated ? 1 : 2)) {
     const float value = activate(function, lane() == 0 ? z.x : z.y).value;
     hidden[int64_t{route} * width + column + lane()] = gated ? value * z.y : value;
@@ -81,23 +82,23 @@ __global__ void __launch_bounds__(kThreads, kAhead == 1 ? 6 : kAhead == 2 ? 4 : 
 }
 
 // A block makes `pairs` pairs of a token's outputs, and a warp one slot's share of a pair.
-template <typename T, int kAhead>
-__global__ void __launch_bounds__(kThreads, kAhead == 1 ? 6 : kAhead == 2 ? 4 : kAhead == 4 ? 3 : 2) decode_down_kernel(Routes routes, const T* hidden, const T* w2, const T* b2, const float* weights, T* y,
-                                   int depth, int width, int pairs, int early) {
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 3) decode_down_kernel(Routes routes, const T* hidden, const T* w2, const T* b2, const float* weights, T* y,
+                                   int depth, int width, int pairs) {
   __shared__ float shares[kMostSlots][2];
   const int token = blockIdx.x % routes.tokens, first = blockIdx.x / routes.tokens * 2 * pairs;
   const auto for_own_shares = [&](auto body) {
     for (int share = warp(); share < pairs * routes.top_k; share += kWarps) {
       const int route = token * routes.top_k + share % routes.top_k, column = first + share / routes.top_k * 2;
       const int64_t expert = routes.expert(route), row = expert * width + column;
-      if (expert >= 0 && column < width) body(share, route, RowPair<T, kAhead>{w2, b2, depth, {row, row + 1}});
+      if (expert >= 0 && column < width) body(share, route, RowPair<T>{w2, b2, depth, {row, row + 1}});
     }
   };
   if (threadIdx.x < 2 * kMostSlots) shares[threadIdx.x / 2][threadIdx.x % 2] = 0;
-  for_own_shares([&](int, int, RowPair<T, kAhead> pair) { pair.announce(early); });
+  for_own_shares([](int, int, RowPair<T> pair) { pair.announce(); });
   __syncthreads();
   await_previous();
-  for_own_shares([&](int share, int route, RowPair<T, kAhead> pair) {
+  for_own_shares([&](int share, int route, RowPair<T> pair) {
     const float weight = weights[route];
     const float2 sums = pair.times(hidden + int64_t{route} * depth);
     if (lane() < 2) shares[share][lane()] = weight * (lane() == 0 ? sums.x : sums.y);
@@ -119,14 +120,12 @@ Tensor decode(Tensor x, Tensor w1, Tensor w2, Tensor experts, Tensor weights, st
   const void* ids = wide ? static_cast<const void*>(in<int64_t>(experts)) : in<int>(experts);
   const Routes routes{ids, wide, tokens, top_k, static_cast<int>(w1.size(0))};
   const Tensor hidden = device.empty(x.scalar_type(), tokens * top_k, hidden_dim), y = device.empty(x.scalar_type(), tokens, out_dim);
-  int ua = 4, da = 4, mult = 1, early = 2048;
-  if (getenv("DEC")) sscanf(getenv("DEC"), "%d %d %d %d", &ua, &da, &mult, &early);
-  const int pairs = std::max(1, kWarps / top_k) * mult;
+  const int pairs = std::max(1, kWarps / top_k);
   with_half_type(x, [&]<typename T>(T) {
-    device.chain(ua == 1 ? decode_up_kernel<T, 1> : ua == 2 ? decode_up_kernel<T, 2> : ua == 4 ? decode_up_kernel<T, 4> : decode_up_kernel<T, 8>, {tokens * top_k * ceil_div(w1.size(1) / 2, kWarps)}, routes, aligned<T>(x), aligned<T>(w1),
+    device.chain(decode_up_kernel<T>, {tokens * top_k * ceil_div(w1.size(1) / 2, kWarps)}, routes, aligned<T>(x), aligned<T>(w1),
                  aligned<T>(b1), aligned<T>(hidden), dim, hidden_dim, find_function(function), gated);
-    device.chain(da == 1 ? decode_down_kernel<T, 1> : da == 2 ? decode_down_kernel<T, 2> : da == 4 ? decode_down_kernel<T, 4> : decode_down_kernel<T, 8>, {tokens * ceil_div(out_dim, 2 * pairs)}, routes, aligned<T>(hidden), aligned<T>(w2),
-                 aligned<T>(b2), in<float>(weights), aligned<T>(y), hidden_dim, out_dim, pairs, early);
+    device.chain(decode_down_kernel<T>, {tokens * ceil_div(out_dim, 2 * pairs)}, routes, aligned<T>(hidden), aligned<T>(w2),
+                 aligned<T>(b2), in<float>(weights), aligned<T>(y), hidden_dim, out_dim, pairs);
   });
   return y;
 }

@@ -11,7 +11,7 @@ struct WeightGrad {
   using Factor = T;
   using Tile = moelab::Tile<4, 2 * kPanel, 3, 1>;
 
-  Spans sorted;
+  Spans sorted, presorted;  // without tokens, the latter stands in for `gathered`
   const char* gathered;
   const int *tokens, *offsets;
   T* out;
@@ -34,6 +34,19 @@ struct WeightGrad {
   // Each warp gathers 16 of a stage's rows, and eight lanes a line. The tokens are fetched some stages ahead, because
   // that load queues behind the copies.
   __device__ void load(Pipeline<Tile>& pipeline, Job job, int loader) const {
+    const auto span = [&](const Spans& spans, int column, int done) {
+      return [&, column, done](uint32_t to, Barrier arrival, int blocks) {
+        spans.copy(to, arrival, 2 * column, job.first + done, min(kPanel, job.count - done), blocks);
+      };
+    };
+    if (!tokens) {
+      for (int done = 0; done < rows_to_sum(job); done += kPanel) {
+        pipeline.copy_stage(loader, span(sorted, job.column + loader * kPanel, done), [&](uint32_t to, Barrier arrival) {
+          for (int panel = 0; panel < 2; ++panel) span(presorted, job.own_column + panel * kPanel, done)(to + panel * kPanelBytes, arrival, 1);
+        });
+      }
+      return;
+    }
     constexpr int kAhead = 4, kPasses = 4;
     const int piece = lane() % 8, line = threadIdx.x / 8 * kPasses, column = job.own_column + 8 * piece;
     // Lane l holds the token of row l % 4 of its eight lanes, in stage l % 8 / 4 and two stages later.
@@ -56,10 +69,7 @@ struct WeightGrad {
           const int token = __shfl_sync(kWholeWarp, stage < 2 ? now.x : now.y, stage % 2 * kPasses + pass, 8);
           from[pass] = row_at(gathered + 2 * column, max(token, 0), 2 * gathered_width), real[pass] = token >= 0;
         }
-        const auto common = [&](uint32_t to, Barrier arrival, int blocks) {
-          sorted.copy(to, arrival, 2 * job.column + loader * kLine, job.first + done, min(kPanel, job.count - done), blocks);
-        };
-        pipeline.gather_stage(loader, common, [&](uint32_t to) {
+        pipeline.gather_stage(loader, span(sorted, job.column + loader * kPanel, done), [&](uint32_t to) {
 #pragma unroll
           for (int i = 0; i < 2 * kPasses; ++i) {
             const int pass = i / 2, panel = i % 2;
@@ -93,7 +103,7 @@ struct WeightGrad {
 };
 
 // The result is flat in its first two dimensions.
-Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, bool gather_left, int64_t cluster,
+Tensor weight_grad(Tensor left, Tensor right, std::optional<Tensor> tokens, Tensor offsets, bool gather_left, int64_t cluster,
                    int64_t group, bool ticketed) {
   const Device device(left);
   device.bind_context();
@@ -102,7 +112,7 @@ Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, boo
   const Tensor result = device.empty(left.scalar_type(), num_experts * left.size(1), right.size(1));
   with_half_type(left, [&]<typename T>(T) {
     const auto run = [&]<bool kGatherLeft>(std::bool_constant<kGatherLeft>) {
-      const WeightGrad<T, kGatherLeft> problem{{aligned<T>(sorted), sorted.size(0), 2 * sorted.size(1), kPanel},
+      const WeightGrad<T, kGatherLeft> problem{{aligned<T>(sorted), sorted.size(0), 2 * sorted.size(1), kPanel}, {aligned<T>(gathered), gathered.size(0), 2 * gathered.size(1), kPanel},
                                                reinterpret_cast<const char*>(aligned<T>(gathered)),
                                                in<int>(tokens), in<int>(offsets), aligned<T>(result), num_experts, sorted_width, gathered_width};
       run_pipeline(device, problem, {cluster, group, ticketed});

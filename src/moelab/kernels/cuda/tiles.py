@@ -16,6 +16,8 @@ class Tile(NamedTuple):
 
 DECODED_TOKENS = 4  # up to here each route streams its own weights, and nothing is sorted
 DECODED_SLOTS = 64
+KNOBS = None
+COPIED_WIDTH, COPIED_LOAD = 8192, 512
 
 # By the largest mean load of an expert.
 TABLE = {
