@@ -23,7 +23,8 @@ struct Differentiation {
   template <int kParts, typename Tile>
   __device__ void finish(Pipeline<Tile>& pipeline, Job job) const {
     static_assert(Tile::kColumns == 8 * kLanes);
-    const int column = job.column + 8 * lane(), rows = (job.count - finisher_row(0) + kFinisherWarps - 1) / kFinisherWarps;
+    const int column = job.column + 8 * lane(),
+              rows = (job.count - finisher_row(0) + kFinisherWarps - 1) / kFinisherWarps;
     const int own_rows = column < width ? rows : 0;
     const PerRow<float> weight(job, [&](int row) { return weights[routes[row]]; });
     const int64_t first = job.first + finisher_row(0);
@@ -40,7 +41,8 @@ struct Differentiation {
         prefetch(place(pre, kParts, nth + kAhead, i % kParts), nth + kAhead < own_rows);
       }
     };
-    for (int i = 0; i < kAhead * kParts; ++i) prefetch(place(pre, kParts, i / kParts, i % kParts), i / kParts < own_rows);
+    for (int i = 0; i < kAhead * kParts; ++i)
+      prefetch(place(pre, kParts, i / kParts, i % kParts), i / kParts < own_rows);
     fetch(0);
 
     pipeline.take_over([&](char* sums) {
@@ -52,7 +54,8 @@ struct Differentiation {
 #pragma unroll
           for (int i = 0; i < kBatch * kParts; ++i) kept[i] = next[i];
 #pragma unroll
-          for (int i = 0; i < kBatch; ++i) grads[i] = bits_at(sums_of(base + i) + 16 * lane()), scales[i] = weight[base + i];
+          for (int i = 0; i < kBatch; ++i)
+            grads[i] = bits_at(sums_of(base + i) + 16 * lane()), scales[i] = weight[base + i];
           __syncwarp();
           fetch(base + kBatch);
 #pragma unroll
@@ -89,7 +92,7 @@ struct Differentiation {
 
 // `weight` is w2 transposed.
 std::tuple<Tensor, Tensor, Tensor> activation_grad(Tensor dy, Tensor weight, Tensor pre, Tensor weights, Tensor routes,
-                                                   std::optional<Tensor> tokens, Tensor offsets, std::string function, bool gated,
+                                                   Tensor tokens, Tensor offsets, std::string function, bool gated,
                                                    bool keep, int64_t cluster, int64_t group, bool ticketed) {
   const Device device(dy);
   device.bind_context();
@@ -99,8 +102,16 @@ std::tuple<Tensor, Tensor, Tensor> activation_grad(Tensor dy, Tensor weight, Ten
   const Tensor dots = device.empty(ScalarType::Float, weights.numel(), across);
   check(cudaMemsetAsync(out<float>(dots), 0, dots.numel() * sizeof(float), device.stream()));
   with_half_type(dy, [&]<typename T>(T) {
-    const Differentiation<T> ending{aligned<T>(pre), in<float>(weights), in<int>(routes), aligned<T>(d_pre),
-                                    keep ? aligned<T>(weighted) : nullptr, out<float>(dots), width, across, find_function(function), gated};
+    const Differentiation<T> ending{aligned<T>(pre),
+                                    in<float>(weights),
+                                    in<int>(routes),
+                                    aligned<T>(d_pre),
+                                    keep ? aligned<T>(weighted) : nullptr,
+                                    out<float>(dots),
+                                    width,
+                                    across,
+                                    find_function(function),
+                                    gated};
     const RowProduct<T, WideTile, true, Differentiation<T>> problem(dy, weight, tokens, offsets, 1, ending);
     run_pipeline(device, problem, {cluster, group, ticketed});
   });

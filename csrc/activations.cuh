@@ -27,7 +27,9 @@ __device__ inline Activated activate(Function function, float z) {
   switch (function) {
     case Function::kSilu: {
       float sigmoid;  // without the instructions that __expf and __fdividef spend on subnormal numbers
-      asm("ex2.approx.ftz.f32 %0, %1;\n add.f32 %0, %0, 1.0;\n rcp.approx.ftz.f32 %0, %0;" : "=f"(sigmoid) : "f"(-1.44269504f * z));
+      asm("ex2.approx.ftz.f32 %0, %1;\n add.f32 %0, %0, 1.0;\n rcp.approx.ftz.f32 %0, %0;"
+          : "=f"(sigmoid)
+          : "f"(-1.44269504f * z));
       const float value = z * sigmoid;
       return {value, sigmoid + value * (1 - sigmoid)};
     }

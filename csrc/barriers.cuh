@@ -55,9 +55,10 @@ struct Barrier {
   }
 
   __device__ void wait(int parity) const {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(address),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
   }
 };
 

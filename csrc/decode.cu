@@ -1,30 +1,11 @@
-// The whole forward pass for a few tokens, in two launches. There is no sort: each route streams its expert's weights
-// past one vector. Blocks that read the same part of the weights are neighbours, so a repeated expert comes from L2.
-#include "activations.cuh"
+// The whole forward pass in two launches, for so few tokens that they hardly share an expert. Each route streams its
+// expert's weights past one vector.
+#include "few_tokens.cuh"
 
 namespace moelab {
 namespace {
 
 constexpr int kMostSlots = 64;
-
-struct Routes {
-  const void* ids;
-  bool wide;  // int64, not int32
-  int tokens, top_k, num_experts;
-
-  // -1 for an empty slot.
-  __device__ int64_t expert(int route) const {
-    const int64_t id = wide ? static_cast<const int64_t*>(ids)[route] : static_cast<const int*>(ids)[route];
-    return id >= 0 && id < num_experts ? id : -1;
-  }
-};
-
-// Sixteen bytes that are read once, and whose neighbours are wanted next.
-__device__ uint4 stream(const void* address) {
-  uint4 bits;
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w) : "l"(address));
-  return bits;
-}
 
 // Two rows of the experts' weight, [E·N, depth], and of its bias, [E·N], for one warp.
 template <typename T>
@@ -50,8 +31,8 @@ struct RowPair {
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         const int at = base + i * kStride;
-        if (at < depth) loaded[i][0] = stream(weight + rows[0] * depth + at);
-        if (at < depth) loaded[i][1] = stream(weight + rows[1] * depth + at);
+        if (at < depth) loaded[i][0] = read_once(weight + rows[0] * depth + at);
+        if (at < depth) loaded[i][1] = read_once(weight + rows[1] * depth + at);
         if (at < depth) loaded[i][2] = bits_at(vector + at);
       }
 #pragma unroll
@@ -67,14 +48,16 @@ struct RowPair {
 
 // A warp makes one hidden value from its gate and up rows, or two that are not gated.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 3) decode_up_kernel(Routes routes, const T* x, const T* w1, const T* b1, T* hidden, int dim, int width,
-                                 Function function, bool gated) {
-  const int count = routes.tokens * routes.top_k, route = blockIdx.x % count;
-  const int column = (blockIdx.x / count * kWarps + warp()) * (gated ? 1 : 2);
+__global__ void __launch_bounds__(kThreads, 3)
+    decode_up_kernel(Routes routes, const T* x, const T* w1, const T* b1, T* hidden, int dim, int width,
+                     Function function, bool gated) {
+  const int route = blockIdx.x % routes.count;
+  const int column = (blockIdx.x / routes.count * kWarps + warp()) * (gated ? 1 : 2);
   await_previous();
   const int64_t expert = routes.expert(route), row = expert * (gated ? 2 : 1) * width + column;
   if (expert < 0 || column >= width) return;
-  const float2 z = RowPair<T>{w1, b1, dim, {row, row + (gated ? width : 1)}}.times(x + route / routes.top_k * dim);
+  const float2 z =
+      RowPair<T>{w1, b1, dim, {row, row + (gated ? width : 1)}}.times(x + int64_t{route / routes.top_k} * dim);
   if (lane() < (gated ? 1 : 2)) {
     const float value = activate(function, lane() == 0 ? z.x : z.y).value;
     hidden[int64_t{route} * width + column + lane()] = gated ? value * z.y : value;
@@ -83,8 +66,9 @@ __global__ void __launch_bounds__(kThreads, 3) decode_up_kernel(Routes routes, c
 
 // A block makes `pairs` pairs of a token's outputs, and a warp one slot's share of a pair.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 3) decode_down_kernel(Routes routes, const T* hidden, const T* w2, const T* b2, const float* weights, T* y,
-                                   int depth, int width, int pairs) {
+__global__ void __launch_bounds__(kThreads, 3)
+    decode_down_kernel(Routes routes, const T* hidden, const T* w2, const T* b2, const float* weights, T* y, int depth,
+                       int width, int pairs) {
   __shared__ float shares[kMostSlots][2];
   const int token = blockIdx.x % routes.tokens, first = blockIdx.x / routes.tokens * 2 * pairs;
   const auto for_own_shares = [&](auto body) {
@@ -106,7 +90,8 @@ __global__ void __launch_bounds__(kThreads, 3) decode_down_kernel(Routes routes,
   __syncthreads();
   if (threadIdx.x >= 2 * pairs || first + threadIdx.x >= width) return;
   float total = 0;
-  for (int slot = 0; slot < routes.top_k; ++slot) total += shares[threadIdx.x / 2 * routes.top_k + slot][threadIdx.x % 2];
+  for (int slot = 0; slot < routes.top_k; ++slot)
+    total += shares[threadIdx.x / 2 * routes.top_k + slot][threadIdx.x % 2];
   y[int64_t{token} * width + first + threadIdx.x] = total;
 }
 
@@ -116,16 +101,16 @@ Tensor decode(Tensor x, Tensor w1, Tensor w2, Tensor experts, Tensor weights, st
   experts = dense(experts), weights = dense(weights);
   const int tokens = x.size(0), dim = x.size(1), top_k = experts.size(1), out_dim = w2.size(1), hidden_dim = w2.size(2);
   STD_TORCH_CHECK(top_k > 0 && top_k <= kMostSlots, "decoding takes 1 to ", kMostSlots, " slots, got ", top_k);
-  const bool wide = experts.scalar_type() == ScalarType::Long;
-  const void* ids = wide ? static_cast<const void*>(in<int64_t>(experts)) : in<int>(experts);
-  const Routes routes{ids, wide, tokens, top_k, static_cast<int>(w1.size(0))};
-  const Tensor hidden = device.empty(x.scalar_type(), tokens * top_k, hidden_dim), y = device.empty(x.scalar_type(), tokens, out_dim);
+  STD_TORCH_CHECK(out_dim % 2 == 0, "decoding takes an even output width, got ", out_dim);
+  const Routes routes(experts, w1.size(0));
+  const Tensor hidden = device.empty(x.scalar_type(), tokens * top_k, hidden_dim),
+               y = device.empty(x.scalar_type(), tokens, out_dim);
   const int pairs = std::max(1, kWarps / top_k);
   with_half_type(x, [&]<typename T>(T) {
-    device.chain(decode_up_kernel<T>, {tokens * top_k * ceil_div(w1.size(1) / 2, kWarps)}, routes, aligned<T>(x), aligned<T>(w1),
-                 aligned<T>(b1), aligned<T>(hidden), dim, hidden_dim, find_function(function), gated);
-    device.chain(decode_down_kernel<T>, {tokens * ceil_div(out_dim, 2 * pairs)}, routes, aligned<T>(hidden), aligned<T>(w2),
-                 aligned<T>(b2), in<float>(weights), aligned<T>(y), hidden_dim, out_dim, pairs);
+    device.chain(decode_up_kernel<T>, {tokens * top_k * ceil_div(w1.size(1) / 2, kWarps)}, routes, aligned<T>(x),
+                 aligned<T>(w1), aligned<T>(b1), aligned<T>(hidden), dim, hidden_dim, find_function(function), gated);
+    device.chain(decode_down_kernel<T>, {tokens * ceil_div(out_dim, 2 * pairs)}, routes, aligned<T>(hidden),
+                 aligned<T>(w2), aligned<T>(b2), in<float>(weights), aligned<T>(y), hidden_dim, out_dim, pairs);
   });
   return y;
 }

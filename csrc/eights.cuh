@@ -37,7 +37,8 @@ __device__ inline uint4 bits_at(const void* address) { return *static_cast<const
 
 // With `wanted` in the instruction, the compiler does not branch around it and the arithmetic that leads to it.
 __device__ inline void store(void* address, uint4 bits, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(int{wanted}));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+               "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(int{wanted}));
 }
 
 __device__ inline void prefetch(const void* address, bool wanted = true) {

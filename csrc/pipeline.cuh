@@ -81,7 +81,8 @@ class Pipeline {
   __device__ void announce(Walk& walk, int* tickets) {
     const int turn = announced_++, clusters = gridDim.x >> (cluster_ - 1);
     int ticket = turn * clusters + (blockIdx.x >> (cluster_ - 1));
-    if (tickets && turn >= kJobsAhead) ticket = kJobsAhead * clusters + uniform(lane() == 0 ? atomicAdd(tickets, 1) : 0);
+    if (tickets && turn >= kJobsAhead)
+      ticket = kJobsAhead * clusters + uniform(lane() == 0 ? atomicAdd(tickets, 1) : 0);
     const Job job = walk(ticket, lane());
     const Ring<kJobSlots> place(shared_.of_jobs, turn);
     place.await_empty();
@@ -106,8 +107,8 @@ class Pipeline {
     }
   }
 
-  // The loaders' next stage. `common(to, arrival, blocks)` copies panel `loader` of the common factor. The own factor is
-  // one `box(to, arrival)`, or each thread's `pieces(to)`.
+  // The loaders' next stage. `common(to, arrival, blocks)` copies panel `loader` of the common factor. The own factor
+  // is one `box(to, arrival)`, or each thread's `pieces(to)`.
   template <typename Common, typename Box>
   __device__ void copy_stage(int loader, Common common, Box box) {
     start_stage(loader, common);
@@ -151,7 +152,9 @@ class Pipeline {
   template <typename Number, bool kAlongCommon, int kWidth, typename Sums>
   __device__ void hand_over(Sums& sums, int half) {
     constexpr int kPitch = pitch(kAlongCommon ? Tile::kColumns : Tile::kRows);
-    const auto offset = [](int common, int own) { return kAlongCommon ? own * kPitch + 2 * common : common * kPitch + 2 * own; };
+    const auto offset = [](int common, int own) {
+      return kAlongCommon ? own * kPitch + 2 * common : common * kPitch + 2 * own;
+    };
     const int common = half * kSlabs * kPanel + warp() % 4 * 16 + lane() / 8 % 2 * 8;
     const uint32_t first = shared_address(shared_.sums) + offset(common, lane() / 16 * 8) + lane() % 8 * kPitch;
     sums_.await_empty();
@@ -181,7 +184,8 @@ class Pipeline {
  private:
   static constexpr int kSlabs = Tile::kPanels / 2;
 
-  // Issuing a copy takes a warp long, so each has one panel. In a cluster, every other panel comes from the other block.
+  // Issuing a copy takes a warp long, so each has one panel. In a cluster, every other panel comes from the other
+  // block.
   template <typename Common>
   __device__ void start_stage(int loader, Common common) const {
     stages_.await_empty();
@@ -213,9 +217,12 @@ __device__ void copy_rows(T* to, int64_t width, const char* sums, int count) {
 // Four warps change their share of the SM's registers from the 128 that each thread starts with.
 template <typename Tile, int kRegisters>
 __device__ void claim_registers() {
-  if constexpr (Tile::kResident > 1) return;
-  else if constexpr (kRegisters > 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  if constexpr (Tile::kResident > 1)
+    return;
+  else if constexpr (kRegisters > 128)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  else
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <typename Problem, typename Tile = Problem::Tile>

@@ -32,34 +32,37 @@ struct Projection {
 
     pipeline.take_over([&](const char* sums) {
       if (!kScaled && function == Function::kIdentity) {
-        if (inside) copy_rows<kLanesEach, pitch(Tile::kColumns)>(out + int64_t{job.first} * width + column, width, sums, job.count);
+        if (inside)
+          copy_rows<kLanesEach, pitch(Tile::kColumns)>(out + int64_t{job.first} * width + column, width, sums,
+                                                       job.count);
         return;
       }
       with_constant(function, [&](auto known) {
-      for (int base = 0; finisher_row(base) < job.count; base += kLanes / kLanesEach) {
-        const int nth = base + lane() / kLanesEach, line = finisher_row(nth);
-        const float scale = kScaled ? scales[nth] : 1;
-        if (!inside || line >= job.count) continue;
-        const int64_t row = job.first + line;
-        Eight z[kParts];
+        for (int base = 0; finisher_row(base) < job.count; base += kLanes / kLanesEach) {
+          const int nth = base + lane() / kLanesEach, line = finisher_row(nth);
+          const float scale = kScaled ? scales[nth] : 1;
+          if (!inside || line >= job.count) continue;
+          const int64_t row = job.first + line;
+          Eight z[kParts];
 #pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          z[part] = unpack<T>(bits_at(sums + line * pitch(Tile::kColumns) + 2 * (part * kSpan + at)));
-          if (kScaled) z[part] = each([&](int i) { return z[part][i] * scale * factors[part][i]; });
-          if (pre) bits_at(pre + (row * kParts + part) * width + column) = pack<T>(z[part]);
+          for (int part = 0; part < kParts; ++part) {
+            z[part] = unpack<T>(bits_at(sums + line * pitch(Tile::kColumns) + 2 * (part * kSpan + at)));
+            if (kScaled) z[part] = each([&](int i) { return z[part][i] * scale * factors[part][i]; });
+            if (pre) bits_at(pre + (row * kParts + part) * width + column) = pack<T>(z[part]);
+          }
+          const Eight value = each([&](int i) { return activate(known, z[0][i]).value; });
+          bits_at(out + row * width + column) =
+              pack<T>(each([&](int i) { return kParts == 2 ? value[i] * z[kParts - 1][i] : value[i]; }));
         }
-        const Eight value = each([&](int i) { return activate(known, z[0][i]).value; });
-        bits_at(out + row * width + column) = pack<T>(each([&](int i) { return kParts == 2 ? value[i] * z[kParts - 1][i] : value[i]; }));
-      }
       });
     });
   }
 };
 
-std::tuple<Tensor, Tensor> row_matmul(Tensor source, Tensor weight,
-                                      std::optional<Tensor> tokens, Tensor offsets, std::optional<Tensor> row_scales,
-                                      std::optional<Tensor> weight_scales, std::string function, bool gated, bool keep,
-                                      bool narrow, int64_t cluster, int64_t group, bool ticketed) {
+std::tuple<Tensor, Tensor> row_matmul(Tensor source, Tensor weight, std::optional<Tensor> tokens, Tensor offsets,
+                                      std::optional<Tensor> row_scales, std::optional<Tensor> weight_scales,
+                                      std::string function, bool gated, bool keep, bool narrow, int64_t cluster,
+                                      int64_t group, bool ticketed) {
   const Device device(source);
   device.bind_context();
   const bool scaled = source.element_size() == 1;
@@ -74,7 +77,9 @@ std::tuple<Tensor, Tensor> row_matmul(Tensor source, Tensor weight,
     using Number = std::conditional_t<sizeof(T) == 1, __nv_bfloat16, T>;
     using Ending = Projection<Number, sizeof(T) == 1>;
     const Ending ending{aligned<Number>(result), keep ? aligned<Number>(pre) : nullptr,
-                        in<float>(row_scales), in<float>(weight_scales), in<int>(tokens), width, find_function(function), gated};
+                        in<float>(row_scales),   in<float>(weight_scales),
+                        in<int>(tokens),         width,
+                        find_function(function), gated};
     const auto with = [&]<typename Tile>(Tile) {
       const RowProduct<T, Tile, kTransposed, Ending> problem(source, weight, tokens, offsets, parts, ending);
       run_pipeline(device, problem, {cluster, group, ticketed});
@@ -86,7 +91,8 @@ std::tuple<Tensor, Tensor> row_matmul(Tensor source, Tensor weight,
   } else if (source.scalar_type() == ScalarType::Float8_e4m3fn) {
     run(__nv_fp8_e4m3{}, std::false_type{});
   } else {
-    with_half_type(source, [&](auto zero) { weight.stride(2) == 1 ? run(zero, std::false_type{}) : run(zero, std::true_type{}); });
+    with_half_type(
+        source, [&](auto zero) { weight.stride(2) == 1 ? run(zero, std::false_type{}) : run(zero, std::true_type{}); });
   }
   return {result, pre};
 }

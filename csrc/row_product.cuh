@@ -19,7 +19,11 @@ template <int kMostUnits>
 class ExpertWalk {
  public:
   __device__ ExpertWalk(const int* offsets, int num_experts, int width, int step, Schedule schedule)
-      : offsets_(offsets), num_experts_(num_experts), step_(step), across_((width + step - 1) / step), schedule_(schedule) {}
+      : offsets_(offsets),
+        num_experts_(num_experts),
+        step_(step),
+        across_((width + step - 1) / step),
+        schedule_(schedule) {}
 
   __device__ Job operator()(int ticket, int rank) {
     for (int passed; ticket >= (passed = __shfl_sync(kWholeWarp, through_, kLanes - 1));) {
@@ -34,13 +38,17 @@ class ExpertWalk {
     const int load = its(load_), index = ticket - its(through_) + down(load) * across_;
     const int2 at = grouped_order(index, down(load), across_, schedule_.group);
     const int units = (load + kUnit - 1) / kUnit, blocks = down(load) * schedule_.cluster;
-    const auto edge = [&](int block) { return min(load, kUnit * (block * (units / blocks) + min(block, units % blocks))); };
+    const auto edge = [&](int block) {
+      return min(load, kUnit * (block * (units / blocks) + min(block, units % blocks)));
+    };
     const int block = at.x * schedule_.cluster + min(rank, schedule_.cluster - 1);
     return {base_ + owner, its(start_) + edge(block), edge(block + 1) - edge(block), at.y * step_};
   }
 
  private:
-  __device__ int down(int load) const { return ((load + kMostUnits * kUnit - 1) / (kMostUnits * kUnit) + schedule_.cluster - 1) >> (schedule_.cluster - 1); }
+  __device__ int down(int load) const {
+    return ((load + kMostUnits * kUnit - 1) / (kMostUnits * kUnit) + schedule_.cluster - 1) >> (schedule_.cluster - 1);
+  }
 
   const int* offsets_;
   int num_experts_, step_, across_;
@@ -57,7 +65,9 @@ class PerRow {
  public:
   template <typename Fetch>
   __device__ PerRow(Job job, Fetch fetch) {
-    const auto of = [&](int nth) { return finisher_row(nth) < job.count ? fetch(job.first + finisher_row(nth)) : Value{}; };
+    const auto of = [&](int nth) {
+      return finisher_row(nth) < job.count ? fetch(job.first + finisher_row(nth)) : Value{};
+    };
     low_ = of(lane()), high_ = of(kLanes + lane());
   }
 
@@ -119,13 +129,16 @@ struct RowProduct {
     const int column = job.column + loader * kPanel + (second_part ? width - Tile::kColumns / 2 : 0);
     const auto panel = [&](int byte) {
       return [=, this](uint32_t to, Barrier arrival, int blocks) {
-        weight.copy(to, arrival, {kTransposed ? 2 * column : byte, kTransposed ? byte / 2 : column, job.expert, 0}, blocks);
+        weight.copy(to, arrival, {kTransposed ? 2 * column : byte, kTransposed ? byte / 2 : column, job.expert, 0},
+                    blocks);
       };
     };
     if (!tokens) {
 #pragma unroll 1
       for (int byte = 0; byte < depth_bytes; byte += kLine) {
-        pipeline.copy_stage(loader, panel(byte), [&](uint32_t to, Barrier arrival) { spans.copy(to, arrival, byte, job.first, job.count, 1); });
+        pipeline.copy_stage(loader, panel(byte), [&](uint32_t to, Barrier arrival) {
+          spans.copy(to, arrival, byte, job.first, job.count, 1);
+        });
       }
       return;
     }
@@ -136,12 +149,14 @@ struct RowProduct {
     with_height(job, [&]<int kRows>(Width<kRows>) {
       int token[kRows / kUnit];
 #pragma unroll
-      for (int unit = 0; unit < kRows / kUnit; ++unit) token[unit] = tokens[job.first + min(unit * kUnit + line, job.count - 1)];
+      for (int unit = 0; unit < kRows / kUnit; ++unit)
+        token[unit] = tokens[job.first + min(unit * kUnit + line, job.count - 1)];
 #pragma unroll 1
       for (int byte = 0; byte < depth_bytes; byte += kLine) {
         const char* from[kRows / kUnit];
 #pragma unroll
-        for (int unit = 0; unit < kRows / kUnit; ++unit) from[unit] = row_at(source + byte + 16 * piece, token[unit], depth_bytes);
+        for (int unit = 0; unit < kRows / kUnit; ++unit)
+          from[unit] = row_at(source + byte + 16 * piece, token[unit], depth_bytes);
         pipeline.gather_stage(loader, panel(byte), [&](uint32_t to) {
 #pragma unroll
           for (int unit = 0; unit < kRows / kUnit; ++unit)

@@ -26,7 +26,8 @@ __global__ void sum_rows_kernel(const T* source, const float* weights, const int
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      terms[i] = row[i] < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(source + int64_t{row[i]} * width + column));
+      terms[i] =
+          row[i] < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(source + int64_t{row[i]} * width + column));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float factor = row[i] < 0 ? 0 : weight[i];  // an empty slot's weight may be NaN
@@ -42,8 +43,9 @@ Tensor sum_rows(Tensor source, std::optional<Tensor> weights, Tensor rows) {
   const int64_t num_tokens = rows.size(0), top_k = rows.size(1), width = source.size(1);
   const Tensor sums = device.empty(source.scalar_type(), num_tokens, width);
   with_half_type(source, [&]<typename T>(T) {
-    device.chain(top_k <= 2 ? sum_rows_kernel<T, 2> : sum_rows_kernel<T, 8>, {ceil_div(num_tokens * width / 8, kThreads)},
-                 aligned<T>(source), in<float>(weights), in<int>(rows), aligned<T>(sums), num_tokens, top_k, width);
+    device.chain(top_k <= 2 ? sum_rows_kernel<T, 2> : sum_rows_kernel<T, 8>,
+                 {ceil_div(num_tokens * width / 8, kThreads)}, aligned<T>(source), in<float>(weights), in<int>(rows),
+                 aligned<T>(sums), num_tokens, top_k, width);
   });
   return sums;
 }

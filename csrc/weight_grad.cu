@@ -11,20 +11,22 @@ struct WeightGrad {
   using Factor = T;
   using Tile = moelab::Tile<4, 2 * kPanel, 3, 1>;
 
-  Spans sorted, presorted;  // without tokens, the latter stands in for `gathered`
+  Spans sorted;
   const char* gathered;
   const int *tokens, *offsets;
   T* out;
   int num_experts, sorted_width, gathered_width;
 
   __device__ auto walk(Schedule schedule) const {
-    const int down = ceil_div(gathered_width, Tile::kRows * schedule.cluster), across = ceil_div(sorted_width, Tile::kColumns);
+    const int down = ceil_div(gathered_width, Tile::kRows * schedule.cluster),
+              across = ceil_div(sorted_width, Tile::kColumns);
     return [=, this](int ticket, int rank) -> Job {
       const int expert = ticket / (down * across);
       if (expert >= num_experts) return {-1};
       const int2 at = grouped_order(ticket % (down * across), down, across, schedule.group);
       const int first = offsets[expert];
-      return {expert, first, offsets[expert + 1] - first, at.y * Tile::kColumns, (at.x * schedule.cluster + rank) * Tile::kRows};
+      return {expert, first, offsets[expert + 1] - first, at.y * Tile::kColumns,
+              (at.x * schedule.cluster + rank) * Tile::kRows};
     };
   }
 
@@ -34,19 +36,6 @@ struct WeightGrad {
   // Each warp gathers 16 of a stage's rows, and eight lanes a line. The tokens are fetched some stages ahead, because
   // that load queues behind the copies.
   __device__ void load(Pipeline<Tile>& pipeline, Job job, int loader) const {
-    const auto span = [&](const Spans& spans, int column, int done) {
-      return [&, column, done](uint32_t to, Barrier arrival, int blocks) {
-        spans.copy(to, arrival, 2 * column, job.first + done, min(kPanel, job.count - done), blocks);
-      };
-    };
-    if (!tokens) {
-      for (int done = 0; done < rows_to_sum(job); done += kPanel) {
-        pipeline.copy_stage(loader, span(sorted, job.column + loader * kPanel, done), [&](uint32_t to, Barrier arrival) {
-          for (int panel = 0; panel < 2; ++panel) span(presorted, job.own_column + panel * kPanel, done)(to + panel * kPanelBytes, arrival, 1);
-        });
-      }
-      return;
-    }
     constexpr int kAhead = 4, kPasses = 4;
     const int piece = lane() % 8, line = threadIdx.x / 8 * kPasses, column = job.own_column + 8 * piece;
     // Lane l holds the token of row l % 4 of its eight lanes, in stage l % 8 / 4 and two stages later.
@@ -69,7 +58,11 @@ struct WeightGrad {
           const int token = __shfl_sync(kWholeWarp, stage < 2 ? now.x : now.y, stage % 2 * kPasses + pass, 8);
           from[pass] = row_at(gathered + 2 * column, max(token, 0), 2 * gathered_width), real[pass] = token >= 0;
         }
-        pipeline.gather_stage(loader, span(sorted, job.column + loader * kPanel, done), [&](uint32_t to) {
+        const auto common = [&](uint32_t to, Barrier arrival, int blocks) {
+          sorted.copy(to, arrival, 2 * job.column + loader * kLine, job.first + done, min(kPanel, job.count - done),
+                      blocks);
+        };
+        pipeline.gather_stage(loader, common, [&](uint32_t to) {
 #pragma unroll
           for (int i = 0; i < 2 * kPasses; ++i) {
             const int pass = i / 2, panel = i % 2;
@@ -83,7 +76,9 @@ struct WeightGrad {
 
   __device__ void multiply(Pipeline<Tile>& pipeline, Job job, Sums<T, Tile>& sums, int half) const {
     int done = 0;
-    const auto step = [&](int slices) { pipeline.template multiply_stage<T, true, true, Tile::kRows>(sums, half, done > 0, slices); };
+    const auto step = [&](int slices) {
+      pipeline.template multiply_stage<T, true, true, Tile::kRows>(sums, half, done > 0, slices);
+    };
 #pragma unroll 1
     for (; done + kPanel / 2 < job.count; done += kPanel) step(kSlices);
     if (done < rows_to_sum(job)) step(kSlices / 2);
@@ -103,7 +98,7 @@ struct WeightGrad {
 };
 
 // The result is flat in its first two dimensions.
-Tensor weight_grad(Tensor left, Tensor right, std::optional<Tensor> tokens, Tensor offsets, bool gather_left, int64_t cluster,
+Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, bool gather_left, int64_t cluster,
                    int64_t group, bool ticketed) {
   const Device device(left);
   device.bind_context();
@@ -112,9 +107,14 @@ Tensor weight_grad(Tensor left, Tensor right, std::optional<Tensor> tokens, Tens
   const Tensor result = device.empty(left.scalar_type(), num_experts * left.size(1), right.size(1));
   with_half_type(left, [&]<typename T>(T) {
     const auto run = [&]<bool kGatherLeft>(std::bool_constant<kGatherLeft>) {
-      const WeightGrad<T, kGatherLeft> problem{{aligned<T>(sorted), sorted.size(0), 2 * sorted.size(1), kPanel}, {aligned<T>(gathered), gathered.size(0), 2 * gathered.size(1), kPanel},
+      const WeightGrad<T, kGatherLeft> problem{{aligned<T>(sorted), sorted.size(0), 2 * sorted.size(1), kPanel},
                                                reinterpret_cast<const char*>(aligned<T>(gathered)),
-                                               in<int>(tokens), in<int>(offsets), aligned<T>(result), num_experts, sorted_width, gathered_width};
+                                               in<int>(tokens),
+                                               in<int>(offsets),
+                                               aligned<T>(result),
+                                               num_experts,
+                                               sorted_width,
+                                               gathered_width};
       run_pipeline(device, problem, {cluster, group, ticketed});
     };
     gather_left ? run(std::true_type{}) : run(std::false_type{});

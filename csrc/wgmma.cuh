@@ -14,10 +14,10 @@
 
 namespace moelab {
 
-constexpr int kLine = 128;                     // bytes
-constexpr int kPanel = 64;                     // lines; also the 16-bit values in a line
+constexpr int kLine = 128;  // bytes
+constexpr int kPanel = 64;  // lines; also the 16-bit values in a line
 constexpr int kPanelBytes = kPanel * kLine;
-constexpr int kSlices = 4;                     // in a panel
+constexpr int kSlices = 4;  // in a panel
 
 template <typename T>
 using SumOf = std::conditional_t<std::is_same_v<T, int8_t>, int, float>;
@@ -45,7 +45,8 @@ __device__ uint64_t describe(uint32_t address, int slice) {
 #define MOELAB_NAMES_128 MOELAB_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
 #define MOELAB_NAMES_144 MOELAB_NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
 
-#define MOELAB_EIGHT(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
+#define MOELAB_EIGHT(C, i) \
+  C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
 #define MOELAB_SUMS_16(C) MOELAB_EIGHT(C, 0)
 #define MOELAB_SUMS_32(C) MOELAB_SUMS_16(C), MOELAB_EIGHT(C, 8)
 #define MOELAB_SUMS_48(C) MOELAB_SUMS_32(C), MOELAB_EIGHT(C, 16)
@@ -80,9 +81,11 @@ __device__ uint64_t describe(uint32_t address, int slice) {
 // d[4j + {2, 3}], of the columns 8j + 2(l % 4) + {0, 1}.
 MOELAB_WIDTH(16) MOELAB_WIDTH(32) MOELAB_WIDTH(48) MOELAB_WIDTH(64) MOELAB_WIDTH(80)
 MOELAB_WIDTH(96) MOELAB_WIDTH(112) MOELAB_WIDTH(128) MOELAB_WIDTH(144)
-// clang-format on
+    // clang-format on
 
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+    __device__ inline void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 
 __device__ inline void await_products() {
   asm volatile("wgmma.commit_group.sync.aligned;\n wgmma.wait_group.sync.aligned 0;" ::: "memory");

@@ -36,7 +36,7 @@ def test_each_kernel_in_csrc_has_an_example():
         line.split('"')[1] for code in build.sources().values() for line in code.splitlines() if "m.impl(" in line
     ]
     among_ranks = ["send_tokens", "receive_tokens", "send_results", "receive_results"]  # tests/parallel has theirs
-    for_hopper = ["row_matmul", "activation_grad", "weight_grad", "sum_rows", "decode"]  # and test_hopper.py these
+    for_hopper = ["row_matmul", "activation_grad", "weight_grad", "sum_rows", "decode", "stream"]  # test_hopper.py
     assert sorted(registered) == sorted([*examples("cpu"), *among_ranks, *for_hopper])
 
 

@@ -10,6 +10,7 @@ cuda = pytest.importorskip("moelab.kernels.cuda")
 tiles, operands = cuda.tiles, cuda.operands
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2"]
+FEW = [(1, 1), (1, 8), (2, 3), (4, 2), (3, 11), (1, 64)]  # tokens and slots
 
 
 @pytest.fixture(params=list(tiles.TABLE))
@@ -85,12 +86,35 @@ def test_a_graph_replays_with_changed_routing(tile, device):
 
 
 @pytest.mark.gpu
+def test_tokens_that_are_copied_give_the_same_bits(tile, monkeypatch, device):
+    case = case_with([150, 0, 1, 300], 72, 264, 40, dtype=torch.float16, device=device)
+    gathered = case.check("cuda")
+    monkeypatch.setattr(tiles, "copies_tokens", lambda *sizes: True)
+    assert all(torch.equal(tensor, gathered[name]) for name, tensor in case.run("cuda").items())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("widths", [(8, 8), (776, 1544), (3080, 136)], ids=str)
+@pytest.mark.usefixtures("no_triton")
+def test_streaming_at_every_split_and_load(widths, monkeypatch, device):
+    monkeypatch.setattr(cuda, "make_plan", None)
+    case = case_with([1, 8, 9, 16, 17, 0, 70, *[0] * 30], *widths, 136, dtype=torch.float16, device=device)
+    y = case.forward("cuda")
+    assert relative_error(y, case.expected()["y"]) <= TOLERANCE[torch.float16]
+    assert all(torch.equal(case.forward("cuda"), y) for _ in range(20))
+
+
+@pytest.mark.gpu
 @DTYPES
-@pytest.mark.parametrize(("tokens", "k"), [(1, 1), (1, 8), (2, 3), (4, 2), (3, 11), (1, 64)])
+@pytest.mark.parametrize(
+    ("method", "tokens", "k"),
+    [*[("by route", *sizes) for sizes in FEW], *[("by expert", *sizes) for sizes in [*FEW, (128, 8)]]],
+)
 @pytest.mark.parametrize(("activation", "bias"), [("swiglu", False), ("geglu", True), ("relu2", True)])
 @pytest.mark.usefixtures("no_triton")
-def test_decoding(tokens, k, activation, bias, dtype, monkeypatch, device):
+def test_decoding(method, tokens, k, activation, bias, dtype, monkeypatch, device):
     monkeypatch.setattr(cuda, "make_plan", None)
+    monkeypatch.setattr(tiles, "decoding_method", lambda *sizes: method)
     case = Case.random(tokens, 1304, 1064, 64, k, out=40, activation=activation, bias=bias, dtype=dtype, device=device)
     if k > 2:
         case.experts[0, 1], case.experts[-1, 2] = case.experts[0, 0], 64 if bias else -1
@@ -102,7 +126,7 @@ def test_decoding(tokens, k, activation, bias, dtype, monkeypatch, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "k"), [(4, 8), (16, 8), (700, 11)])
+@pytest.mark.parametrize(("tokens", "k"), [(1, 8), (8, 8), (32, 8), (700, 11)])
 @pytest.mark.usefixtures("no_triton")
 def test_layers_in_a_chain_wait_for_one_another(tokens, k, device):
     """A kernel starts before the last has ended, and a graph leaves no gap to hide an early read."""
@@ -177,3 +201,19 @@ def test_which_8_bit_operands_suit(kind, blocked, dtype, transposed, suits, monk
 def test_each_load_has_a_tile():
     assert [tiles.choose(8 * load, 8) for load in tiles.TABLE] == list(tiles.TABLE.values())
     assert tiles.choose(2**30, 1) == tiles.choose(2**30, 8)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "method"),
+    [
+        ((1, 2, 8), "by route"),
+        ((4, 8, 128), "by route"),
+        ((2, 2, 8), "by expert"),
+        ((1, 65, 512), "by expert"),
+        ((128, 8, 1024), "by expert"),
+        ((129, 8, 1024), None),
+        ((128, 2, 8), None),
+    ],
+)
+def test_decoding_keeps_within_its_kernels_bounds(sizes, method):
+    assert tiles.decoding_method(*sizes) == method

@@ -24,25 +24,32 @@ def _large_card(device):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("tokens", [16, 16384])
+@pytest.fixture
+def backends(best_backend):
+    return {"triton", best_backend}
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 16384])
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.usefixtures("poisoned")
-def test_bfloat16_against_float64(shape, tokens, device, record_property):
+def test_bfloat16_against_float64(shape, tokens, backends, device, record_property):
     case = Case.random(tokens, *SHAPES[shape], dtype=torch.bfloat16, device=device)
-    actual, expected = case.run("triton"), case.expected()
-    errors = {name: relative_error(tensor, expected[name]) for name, tensor in actual.items()}
-    record_property("errors", errors)
-    assert all(error <= 1e-2 for error in errors.values()), errors
+    expected = case.expected()
+    for backend in backends:
+        errors = {name: relative_error(tensor, expected[name]) for name, tensor in case.run(backend).items()}
+        errors["inference"] = relative_error(case.forward(backend), expected["y"])
+        record_property(backend, errors)
+        assert all(error <= 1e-2 for error in errors.values()), (backend, errors)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_memory_kept_for_backward(shape, device):
+def test_memory_kept_for_backward(shape, best_backend, device):
     _, hidden, _, top_k = SHAPES[shape]
     case = Case.random(16384, *SHAPES[shape], dtype=torch.bfloat16, device=device)
     for tensor in case.inputs.values():
         tensor.requires_grad_()
     before = torch.cuda.memory_allocated()
-    y = case.forward("triton")
+    y = case.forward(best_backend)
     kept = torch.cuda.memory_allocated() - before - y.nbytes
     assert 1 <= kept / (16384 * top_k * 2 * hidden * y.element_size()) <= 1.05
 
@@ -71,25 +78,28 @@ def test_a_ragged_gates_peak_memory_follows_its_routes(name, options, device, re
     [(53000, 4096, 64, 10), (530000, 4096, 64, 1), (530000, 64, 4096, 1), (530000, 4097, 17, 1)],
     ids=["routes", "tokens", "hidden", "pointers"],
 )
-def test_activations_past_two_to_the_31(tokens, dim, hidden, k, device):
+def test_activations_past_two_to_the_31(tokens, dim, hidden, k, backends, device):
     """The last tokens go to the last expert, so their offsets are the largest. They must not feel the others."""
     case = Case.random(tokens, dim, hidden, 11, k, dtype=torch.bfloat16, device=device)
     case.experts.clamp_(max=9)[-300:] = 10
-    actual = case.run("triton")
     inputs = {name: t[-300:] if name in ("x", "weights") else t for name, t in case.inputs.items()}
-    for name, expected in Case(inputs, case.experts[-300:], case.dy[-300:], "swiglu").expected().items():
-        last = slice(-1 if name in ("w1", "w2") else -300, None)
-        assert relative_error(actual[name][last], expected[last]) <= 1e-2, name
+    expected = Case(inputs, case.experts[-300:], case.dy[-300:], "swiglu").expected()
+    for backend in backends:
+        for name, actual in case.run(backend).items():
+            last = slice(-1 if name in ("w1", "w2") else -300, None)
+            assert relative_error(actual[last], expected[name][last]) <= 1e-2, (backend, name)
 
 
-@pytest.mark.parametrize("tokens", [8, 8000], ids=["pointers", "largest-tile"])
-def test_weights_past_two_to_the_31(tokens, device):
+@pytest.mark.parametrize("tokens", [8, 40, 8000], ids=["by-route", "by-expert", "largest-tile"])
+def test_weights_past_two_to_the_31(tokens, backends, device):
     case = Case.random(tokens, 4096, 4096, 130, 1, dtype=torch.bfloat16, device=device)
     case.experts.fill_(129)
-    actual = case.run("triton")
     inputs = {name: t[-1:] if name in ("w1", "w2") else t for name, t in case.inputs.items()}
-    for name, expected in Case(inputs, case.experts - 129, case.dy, "swiglu").expected().items():
-        assert relative_error(actual[name][-len(expected) :], expected) <= 1e-2, name
+    expected = Case(inputs, case.experts - 129, case.dy, "swiglu").expected()
+    for backend in backends:
+        assert relative_error(case.forward(backend), expected["y"]) <= 1e-2, backend
+        for name, actual in case.run(backend).items():
+            assert relative_error(actual[-len(expected[name]) :], expected[name]) <= 1e-2, (backend, name)
 
 
 @pytest.mark.parametrize("tokens", [4, 2048])

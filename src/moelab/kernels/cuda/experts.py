@@ -13,13 +13,6 @@ from moelab.kernels.triton.plan import BlockedPlan
 _IDENTITY = Activation("identity", gated=False)
 
 
-def _gathered(x: Tensor, plan: BlockedPlan, width: int, num_experts: int) -> tuple[Tensor, Tensor | None]:
-    """`x` and the token of each row; or, where each is used `width` times and that pays, a sorted copy and None."""
-    if width >= tiles.COPIED_WIDTH and plan.tokens.shape[0] >= tiles.COPIED_LOAD * num_experts:
-        return x.index_select(0, plan.tokens), None
-    return x, plan.tokens
-
-
 def _row_matmul(
     source: Tensor,
     weight: Tensor,
@@ -30,10 +23,7 @@ def _row_matmul(
     keep: bool = False,
 ) -> tuple[Tensor, Tensor]:
     narrow, schedule = tiles.choose(plan.routes.shape[0], weight.shape[0])
-    tokens = plan.tokens if gather else None
-    if gather and not scales:
-        source, tokens = _gathered(source, plan, weight.shape[1], weight.shape[0])
-    factors = source, weight, tokens, plan.offsets, *(scales[:2] if scales else (None, None))
+    factors = source, weight, plan.tokens if gather else None, plan.offsets, *(scales[:2] if scales else (None, None))
     return hopper.row_matmul(*factors, activation.function, activation.gated, keep, narrow, *schedule)
 
 
@@ -63,7 +53,9 @@ def up_project(
 ) -> tuple[Tensor, Tensor | None]:
     if b1 is not None or not suit_product(x, w1, scales, activation.parts):
         return triton.up_project(x, w1, b1, plan, activation, keep=keep, scales=scales)
-    hidden, pre = _row_matmul(x, w1, plan, True, scales, activation, keep)
+    copied = scales is None and tiles.copies_tokens(plan.tokens.shape[0], *w1.shape[:2])
+    source = x.index_select(0, plan.tokens) if copied else x
+    hidden, pre = _row_matmul(source, w1, plan, not copied, scales, activation, keep)
     return hidden, pre if keep else None
 
 
@@ -73,8 +65,7 @@ def activation_grad(
     if w2.stride(2) != 1 or not suit_product(dy, w2.mT) or not suit_rows(pre):
         return triton.activation_grad(dy, w2, pre, weights, plan, activation, keep=keep)
     schedule = tiles.choose(pre.shape[0], w2.shape[0]).schedule
-    dy, tokens = _gathered(dy, plan, w2.shape[2], w2.shape[0])
-    operands = dy, w2.mT, pre, weights, plan.routes, tokens, plan.offsets
+    operands = dy, w2.mT, pre, weights, plan.routes, plan.tokens, plan.offsets
     d_pre, dots, weighted = hopper.activation_grad(*operands, activation.function, activation.gated, keep, *schedule)
     return d_pre, dots.sum(1).view(weights.shape), weighted if keep else None
 
@@ -82,31 +73,5 @@ def activation_grad(
 def weight_grad(left: Tensor, right: Tensor, plan: BlockedPlan, *, gather_left: bool) -> Tensor:
     if not suit_rows(left, right):
         return triton.weight_grad(left, right, plan, gather_left=gather_left)
-    if gather_left:
-        left, tokens = _gathered(left, plan, right.shape[1], len(plan.offsets) - 1)
-    else:
-        right, tokens = _gathered(right, plan, left.shape[1], len(plan.offsets) - 1)
-    flat = hopper.weight_grad(left, right, tokens, plan.offsets, gather_left, *tiles.WEIGHT_GRAD)
+    flat = hopper.weight_grad(left, right, plan.tokens, plan.offsets, gather_left, *tiles.WEIGHT_GRAD)
     return flat.unflatten(0, (-1, left.shape[1]))
-
-
-def decode(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    b1: Tensor | None,
-    b2: Tensor | None,
-    activation: Activation,
-) -> Tensor | None:
-    """The whole output for a few tokens. None if they are too many, or the operands do not suit."""
-    tokens, slots = experts.shape
-    if tiles.KNOBS:
-        rows, places = hopper.stream(x, w1, w2, experts, b1, b2, activation.function, activation.gated, tiles.KNOBS)
-        return hopper.sum_rows(rows, weights, places)
-    if tokens > tiles.DECODED_TOKENS or slots > tiles.DECODED_SLOTS or w2.shape[1] % 2:
-        return None
-    if not suit_rows(x, w1, w2, b1, b2):
-        return None
-    return hopper.decode(x, w1, w2, experts, weights, b1, b2, activation.function, activation.gated)

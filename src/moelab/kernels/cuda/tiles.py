@@ -1,6 +1,6 @@
 """How Hopper's kernels cut and order their work: a fixed rule, so that nobody waits for a search."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Schedule(NamedTuple):
@@ -14,20 +14,30 @@ class Tile(NamedTuple):
     schedule: Schedule
 
 
-DECODED_TOKENS = 4  # up to here each route streams its own weights, and nothing is sorted
-DECODED_SLOTS = 64
-KNOBS = None
-COPIED_WIDTH, COPIED_LOAD = 8192, 512
-
 # By the largest mean load of an expert.
 TABLE = {
-    40: Tile(True, Schedule(1, 4, False)),
-    144: Tile(False, Schedule(1, 4, False)),
-    512: Tile(False, Schedule(2, 4, False)),
+    24: Tile(True, Schedule(1, 4, False)),
+    96: Tile(False, Schedule(1, 4, False)),
+    288: Tile(False, Schedule(2, 4, False)),
     2**30: Tile(False, Schedule(2, 4, True)),
 }
 WEIGHT_GRAD = Schedule(2, 4, True)
+STREAMED_LOAD = 8
+_MOST_SLOTS, _MOST_ROUTES = 64, 1024  # of decode.cu and stream.cu
 
 
 def choose(num_rows: int, num_experts: int) -> Tile:
     return next(tile for load, tile in TABLE.items() if num_rows <= load * num_experts)
+
+
+def copies_tokens(num_rows: int, num_experts: int, width: int) -> bool:
+    """Gathering slows a product by some 5%, which is more than a sorted copy costs if the product is wide."""
+    return width >= 8192 and num_rows >= 512 * num_experts
+
+
+def decoding_method(tokens: int, top_k: int, num_experts: int) -> Literal["by route", "by expert"] | None:
+    """Who reads the weights if the tokens are too few to be worth a plan."""
+    routes = tokens * top_k
+    if routes > min(_MOST_ROUTES, STREAMED_LOAD * num_experts):
+        return None
+    return "by route" if top_k <= _MOST_SLOTS and (tokens == 1 or 4 * routes <= num_experts) else "by expert"

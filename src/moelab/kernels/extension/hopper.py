@@ -21,11 +21,11 @@ row_matmul = _define(
     f"Tensor? weight_scales, {_ACTIVATION}, bool keep, bool narrow, {_SCHEDULE}) -> (Tensor, Tensor)"
 )
 activation_grad = _define(
-    "activation_grad(Tensor dy, Tensor weight, Tensor pre, Tensor weights, Tensor routes, Tensor? tokens, "
+    "activation_grad(Tensor dy, Tensor weight, Tensor pre, Tensor weights, Tensor routes, Tensor tokens, "
     f"Tensor offsets, {_ACTIVATION}, bool keep, {_SCHEDULE}) -> (Tensor, Tensor, Tensor)"
 )
 weight_grad = _define(
-    f"weight_grad(Tensor left, Tensor right, Tensor? tokens, Tensor offsets, bool gather_left, {_SCHEDULE}) -> Tensor"
+    f"weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, bool gather_left, {_SCHEDULE}) -> Tensor"
 )
 sum_rows = _define("sum_rows(Tensor source, Tensor? weights, Tensor rows) -> Tensor")
 decode = _define(
@@ -33,6 +33,5 @@ decode = _define(
     f"{_ACTIVATION}) -> Tensor"
 )
 stream = _define(
-    "stream(Tensor x, Tensor w1, Tensor w2, Tensor experts, Tensor? b1, Tensor? b2, "
-    f"{_ACTIVATION}, int[] knobs) -> (Tensor, Tensor)"
+    f"stream(Tensor x, Tensor w1, Tensor w2, Tensor experts, Tensor? b1, Tensor? b2, {_ACTIVATION}) -> (Tensor, Tensor)"
 )
