@@ -111,7 +111,8 @@ class Pipeline {
   // is one `box(to, arrival)`, or each thread's `pieces(to)`.
   template <typename Common, typename Box>
   __device__ void copy_stage(int loader, Common common, Box box) {
-    start_stage(loader, common);
+    // The ring would not wait for a warp that adds nothing to the stage, and could lap it.
+    if (has_panel(loader) || is_spare(loader)) start_stage(loader, common);
     if (is_spare(loader) && elected()) {
       stages_.full().arrive_expecting(Tile::kStageBytes);
       box(stage() + Tile::kCommonBytes, stages_.full());
@@ -189,11 +190,11 @@ class Pipeline {
   template <typename Common>
   __device__ void start_stage(int loader, Common common) const {
     stages_.await_empty();
-    if (loader < Tile::kPanels && (loader & (cluster_ - 1)) == rank() && elected())
-      common(stage() + loader * kPanelBytes, stages_.full(), cluster_);
+    if (has_panel(loader) && elected()) common(stage() + loader * kPanelBytes, stages_.full(), cluster_);
   }
 
   __device__ int rank() const { return blockIdx.x & (cluster_ - 1); }
+  __device__ bool has_panel(int loader) const { return loader < Tile::kPanels && (loader & (cluster_ - 1)) == rank(); }
   __device__ bool is_spare(int loader) const { return loader == kLoaderWarps - 1 - rank(); }
   __device__ uint32_t stage() const { return shared_address(shared_.stages) + stages_.slot() * Tile::kStageBytes; }
 

@@ -55,12 +55,12 @@ template <typename T>
 struct Product {
   const T *source, *weight, *bias;
   T* out;
-  int* places;  // if not null, each route's row for `sum_rows`
+  int* places;  // each route's row for `sum_rows`, which only the first product writes
   int share, depth, width;
   Function function;
   bool gated;
 
-  // The warps that share the depth of the same weight rows. Each gets at least three rounds of loads.
+  // The warps that share the depth of the same weight rows. More than one only if each gets three rounds of loads.
   __host__ __device__ int splits() const { return depth >= 3072 ? 8 : depth >= 1536 ? 4 : depth >= 768 ? 2 : 1; }
 
   // A warp's 16 weight rows make as many columns, or if gated half as many.
@@ -109,7 +109,8 @@ __global__ void __launch_bounds__(kThreads, 3) stream_kernel(Routes routes, Prod
   __shared__ Queue queue;
   __shared__ float4 shares[kWarps][kGroups][kLanes];
   const auto [source, weight, bias, out, places, share, depth, width, function, gated] = product;
-  if (places) {  // the first product. The second can read the ids while the first still runs.
+  const bool is_first = places != nullptr;  // the second product can read the ids while the first still runs
+  if (is_first) {
     await_previous();
     for (int route = threadIdx.x; blockIdx.x == 0 && route < routes.count; route += kThreads)
       places[route] = routes.expert(route) < 0 ? -1 : route;
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, 3) stream_kernel(Routes routes, Prod
   const int64_t upper = int64_t{expert} * (gated ? 2 : 1) * width + min(column, width - 1);
   const int64_t lower = upper + (gated ? width : has_lower ? 8 : 0);
   const int first = warp() % splits * kAhead * kDepth, own = lane() % 4 * 8;
-  if (!places) {
+  if (!is_first) {
     prefetch(weight + upper * depth + first + kAhead * own, expert >= 0 && first + kAhead * own < depth);
     await_previous();
   }

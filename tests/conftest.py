@@ -93,7 +93,7 @@ def corpus(text_file, monkeypatch):
 
 
 @pytest.fixture
-def no_triton(monkeypatch, device, extension_loaded, poisoned):
+def no_triton(monkeypatch, device, extension_loaded):
     """Whatever the extension's kernels for Hopper do not serve fails."""
     from moelab.kernels import cuda
 

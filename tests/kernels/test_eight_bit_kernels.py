@@ -193,7 +193,7 @@ def test_many_tiles_per_program_repeat_bit_for_bit(entry, scheme, monkeypatch, d
 @pytest.mark.gpu
 @pytest.mark.parametrize("load", list(cuda.tiles.TABLE))
 @pytest.mark.parametrize("name", ["int8", "fp8"])
-@pytest.mark.usefixtures("no_triton")
+@pytest.mark.usefixtures("no_triton", "poisoned")
 def test_the_extensions_tiles(load, name, monkeypatch, device):
     monkeypatch.setattr(cuda.tiles, "choose", lambda *sizes: cuda.tiles.TABLE[load])
     for height in range(16, 160, 16):

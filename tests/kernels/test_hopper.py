@@ -14,7 +14,7 @@ FEW = [(1, 1), (1, 8), (2, 3), (4, 2), (3, 11), (1, 64)]  # tokens and slots
 
 
 @pytest.fixture(params=list(tiles.TABLE))
-def tile(request, monkeypatch, no_triton):
+def tile(request, monkeypatch, no_triton, poisoned):
     monkeypatch.setattr(tiles, "choose", lambda *sizes: tiles.TABLE[request.param])
 
 
@@ -95,7 +95,7 @@ def test_tokens_that_are_copied_give_the_same_bits(tile, monkeypatch, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("widths", [(8, 8), (776, 1544), (3080, 136)], ids=str)
-@pytest.mark.usefixtures("no_triton")
+@pytest.mark.usefixtures("no_triton", "poisoned")
 def test_streaming_at_every_split_and_load(widths, monkeypatch, device):
     monkeypatch.setattr(cuda, "make_plan", None)
     case = case_with([1, 8, 9, 16, 17, 0, 70, *[0] * 30], *widths, 136, dtype=torch.float16, device=device)
@@ -111,7 +111,7 @@ def test_streaming_at_every_split_and_load(widths, monkeypatch, device):
     [*[("by route", *sizes) for sizes in FEW], *[("by expert", *sizes) for sizes in [*FEW, (128, 8)]]],
 )
 @pytest.mark.parametrize(("activation", "bias"), [("swiglu", False), ("geglu", True), ("relu2", True)])
-@pytest.mark.usefixtures("no_triton")
+@pytest.mark.usefixtures("no_triton", "poisoned")
 def test_decoding(method, tokens, k, activation, bias, dtype, monkeypatch, device):
     monkeypatch.setattr(cuda, "make_plan", None)
     monkeypatch.setattr(tiles, "decoding_method", lambda *sizes: method)
@@ -129,7 +129,7 @@ def test_decoding(method, tokens, k, activation, bias, dtype, monkeypatch, devic
 @pytest.mark.parametrize(("tokens", "k"), [(1, 8), (8, 8), (32, 8), (700, 11)])
 @pytest.mark.usefixtures("no_triton")
 def test_layers_in_a_chain_wait_for_one_another(tokens, k, device):
-    """A kernel starts before the last has ended, and a graph leaves no gap to hide an early read."""
+    """A kernel starts before the last has ended, and a graph leaves no gap to hide an early read. Poisoning would."""
     case, graph = Case.random(tokens, 512, 256, 16, k, dtype=torch.bfloat16, device=device), torch.cuda.CUDAGraph()
     case.inputs["weights"] /= k
     x = case.inputs["x"]

@@ -29,7 +29,7 @@ def backends(best_backend):
     return {"triton", best_backend}
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 16384])
+@pytest.mark.parametrize("tokens", [16, 16384])
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.usefixtures("poisoned")
 def test_bfloat16_against_float64(shape, tokens, backends, device, record_property):
@@ -37,9 +37,16 @@ def test_bfloat16_against_float64(shape, tokens, backends, device, record_proper
     expected = case.expected()
     for backend in backends:
         errors = {name: relative_error(tensor, expected[name]) for name, tensor in case.run(backend).items()}
-        errors["inference"] = relative_error(case.forward(backend), expected["y"])
         record_property(backend, errors)
         assert all(error <= 1e-2 for error in errors.values()), (backend, errors)
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.usefixtures("poisoned")
+def test_decoding_against_float64(shape, tokens, device):
+    case = Case.random(tokens, *SHAPES[shape], dtype=torch.bfloat16, device=device)
+    assert relative_error(case.forward("auto"), case.expected()["y"]) <= 1e-2
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -90,7 +97,7 @@ def test_activations_past_two_to_the_31(tokens, dim, hidden, k, backends, device
             assert relative_error(actual[last], expected[name][last]) <= 1e-2, (backend, name)
 
 
-@pytest.mark.parametrize("tokens", [8, 40, 8000], ids=["by-route", "by-expert", "largest-tile"])
+@pytest.mark.parametrize("tokens", [8, 40, 40000], ids=["by-route", "by-expert", "largest-tile"])
 def test_weights_past_two_to_the_31(tokens, backends, device):
     case = Case.random(tokens, 4096, 4096, 130, 1, dtype=torch.bfloat16, device=device)
     case.experts.fill_(129)

@@ -14,7 +14,7 @@ class Tile(NamedTuple):
     schedule: Schedule
 
 
-# By the largest mean load of an expert.
+# By the largest mean load of an expert. No call has more routes than the last.
 TABLE = {
     24: Tile(True, Schedule(1, 4, False)),
     96: Tile(False, Schedule(1, 4, False)),

@@ -1,6 +1,6 @@
 """The schemas of the experts' kernels for Hopper. `moelab.kernels.cuda` wraps them in the form of their twins.
 
-They run only inside the operators of `moelab.ops`, so they need no fakes.
+`torch.compile` sees only the operators of `moelab.ops` around them, so they need no fakes.
 """
 
 import torch
