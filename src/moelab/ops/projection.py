@@ -53,6 +53,13 @@ def _wide_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right, out_dtype=torch.float32)
 
 
+def _rounded_once(left: Tensor, right: Tensor) -> Tensor:
+    """The product in bfloat16. At other sizes than multiples of 8, cuBLAS may round it in two parts."""
+    if right.shape[0] % 8 or right.shape[1] % 8:
+        return _wide_product(left, right).to(torch.bfloat16)
+    return left @ right
+
+
 def _split(values: Tensor, count: int, dim: int) -> Tensor:
     """fp32 `values` as a sum of `count` bfloat16 terms, joined along `dim`. Two keep 16 bits, and three all 24."""
     shape = list(values.shape)
@@ -84,10 +91,10 @@ def _grads_by_terms(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, fo
     num_experts, narrow, grads = weight.shape[0], weight.dtype == torch.bfloat16, []
     terms = _split(d_logits, 2 if narrow else 3, dim=1)
     if for_x and narrow:
-        grads.append(terms @ torch.cat([weight, weight]))
+        grads.append(_rounded_once(terms, torch.cat([weight, weight])))
     elif for_x:
         (high, low, _), (w_high, w_low) = terms.chunk(3, 1), _split(weight, 2, dim=0).chunk(2)
-        grads.append(torch.cat([high, low, high], 1) @ torch.cat([w_high, w_high, w_low]))
+        grads.append(_rounded_once(torch.cat([high, low, high], 1), torch.cat([w_high, w_high, w_low])))
     if for_weight:
         length = x.shape[0] if narrow else _LONGEST_SUM
         total = reduce(torch.add, map(_wide_product, terms.T.split(length, 1), x.split(length)))

@@ -22,7 +22,7 @@ TABLE = {
     2**30: Tile(False, Schedule(2, 4, True)),
 }
 WEIGHT_GRAD = Schedule(2, 4, True)
-STREAMED_LOAD = 8
+_STREAMED_LOAD = 4  # an even load of 8 would still pay, but a busy expert's weights are read once for each 16 rows
 _MOST_SLOTS, _MOST_ROUTES = 64, 1024  # of decode.cu and stream.cu
 
 
@@ -38,6 +38,6 @@ def copies_tokens(num_rows: int, num_experts: int, width: int) -> bool:
 def decoding_method(tokens: int, top_k: int, num_experts: int) -> Literal["by route", "by expert"] | None:
     """Who reads the weights if the tokens are too few to be worth a plan."""
     routes = tokens * top_k
-    if routes > min(_MOST_ROUTES, STREAMED_LOAD * num_experts):
+    if routes > min(_MOST_ROUTES, _STREAMED_LOAD * num_experts):
         return None
     return "by route" if top_k <= _MOST_SLOTS and (tokens == 1 or 4 * routes <= num_experts) else "by expert"
