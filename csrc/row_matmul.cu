@@ -1,5 +1,6 @@
 // Rows times their expert's weight, with scales and an activation on the way out.
 #include "activations.cuh"
+#include "factors.cuh"
 #include "row_product.cuh"
 
 namespace moelab {
@@ -65,16 +66,14 @@ std::tuple<Tensor, Tensor> row_matmul(Tensor source, Tensor weight, std::optiona
                                       int64_t group, bool ticketed) {
   const Device device(source);
   device.bind_context();
-  const bool scaled = source.element_size() == 1;
-  STD_TORCH_CHECK(scaled == row_scales.has_value() && scaled == weight_scales.has_value(), "scales go with 8-bit rows");
   STD_TORCH_CHECK(function != "identity" || !(gated || keep), "gating and keeping need an activation");
-  const ScalarType dtype = scaled ? ScalarType::BFloat16 : source.scalar_type();
+  const ScalarType dtype = product_type(source, row_scales, weight_scales);
   const int64_t rows = tokens ? tokens->numel() : source.size(0);
   const int parts = gated ? 2 : 1, width = weight.size(1) / parts;
   const Tensor result = device.empty(dtype, rows, width), pre = device.empty(dtype, keep ? rows : 0, parts * width);
 
   const auto run = [&]<typename T, bool kTransposed>(T, std::bool_constant<kTransposed>) {
-    using Number = std::conditional_t<sizeof(T) == 1, __nv_bfloat16, T>;
+    using Number = NumberOf<T>;
     using Ending = Projection<Number, sizeof(T) == 1>;
     const Ending ending{aligned<Number>(result), keep ? aligned<Number>(pre) : nullptr,
                         in<float>(row_scales),   in<float>(weight_scales),
@@ -86,14 +85,10 @@ std::tuple<Tensor, Tensor> row_matmul(Tensor source, Tensor weight, std::optiona
     };
     narrow ? with(NarrowTile{}) : with(WideTile{});
   };
-  if (source.scalar_type() == ScalarType::Char) {
-    run(int8_t{}, std::false_type{});
-  } else if (source.scalar_type() == ScalarType::Float8_e4m3fn) {
-    run(__nv_fp8_e4m3{}, std::false_type{});
-  } else {
-    with_half_type(
-        source, [&](auto zero) { weight.stride(2) == 1 ? run(zero, std::false_type{}) : run(zero, std::true_type{}); });
-  }
+  with_factor_type(source, [&](auto zero) {
+    constexpr bool kCanTranspose = sizeof(zero) == 2;
+    weight.stride(2) == 1 ? run(zero, std::false_type{}) : run(zero, std::bool_constant<kCanTranspose>{});
+  });
   return {result, pre};
 }
 

@@ -1,12 +1,14 @@
-// Both products in two launches, for a few routes to each expert. A block looks up its expert's routes for itself, and
-// multiplies the weights on the tensor cores as they arrive in its registers.
+// A product for a few routes to each expert. A block looks up its expert's routes for itself, and multiplies the
+// weights on the tensor cores as they arrive in its registers. Depths count two bytes: one 16-bit value, or two 8-bit
+// ones.
+#include "factors.cuh"
 #include "few_tokens.cuh"
 
 namespace moelab {
 namespace {
 
 constexpr int kMostRoutes = 1024;
-constexpr int kHeight = 16, kVectors = 8, kDepth = 32;  // of a warp's product: weight rows, routes, values of each
+constexpr int kHeight = 16, kVectors = 8, kDepth = 32;  // of a warp's product: weight rows, routes, depth
 constexpr int kAhead = 4, kGroups = 2;                  // products that are loaded at once, and that share the weights
 
 // Each expert that is hit has one seat: its own number or, if the routes are fewer, that of its first route.
@@ -31,30 +33,46 @@ struct Queue {
   }
 };
 
-// Lane l gives eight values of weight rows l / 4 and 8 + l / 4, and of vector l / 4. All agree on their order, so it
-// need not be the instruction's. It gets those rows' sums with the vectors 2(l % 4) and 2(l % 4) + 1.
+using Depth = const uint16_t;
+
 template <typename T>
-__device__ void multiply(float4& sums, uint4 upper, uint4 lower, uint4 vector) {
-#define MOELAB_MMA(TYPES, FIRST, SECOND)                                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES                                                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
-      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                       \
-      : "r"(upper.FIRST), "r"(lower.FIRST), "r"(upper.SECOND), "r"(lower.SECOND), "r"(vector.FIRST), \
+using FourSums = std::conditional_t<std::is_same_v<T, int8_t>, int4, float4>;
+
+// Lane l gives 16 bytes of weight rows l / 4 and 8 + l / 4, and of vector l / 4. All agree on their order, so it need
+// not be the instruction's. It gets those rows' sums with the vectors 2(l % 4) and 2(l % 4) + 1.
+template <typename T>
+__device__ void multiply(FourSums<T>& sums, uint4 upper, uint4 lower, uint4 vector) {
+#define MOELAB_HALF(KIND, C, FIRST, SECOND)                                                            \
+  asm("mma.sync.aligned.m16n8" KIND " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : C(sums.x), C(sums.y), C(sums.z), C(sums.w)                                                     \
+      : "r"(upper.FIRST), "r"(lower.FIRST), "r"(upper.SECOND), "r"(lower.SECOND), "r"(vector.FIRST),   \
         "r"(vector.SECOND))
+#define MOELAB_MMA(KIND, C)   \
+  MOELAB_HALF(KIND, C, x, y); \
+  MOELAB_HALF(KIND, C, z, w)
   if constexpr (std::is_same_v<T, __half>) {
-    MOELAB_MMA("f16.f16", x, y);
-    MOELAB_MMA("f16.f16", z, w);
+    MOELAB_MMA("k16.row.col.f32.f16.f16.f32", "+f");
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    MOELAB_MMA("k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    MOELAB_MMA("k32.row.col.s32.s8.s8.s32", "+r");
   } else {
-    MOELAB_MMA("bf16.bf16", x, y);
-    MOELAB_MMA("bf16.bf16", z, w);
+#if __CUDA_ARCH__ >= 890
+    MOELAB_MMA("k32.row.col.f32.e4m3.e4m3.f32", "+f");
+#else
+    __trap();
+#endif
   }
 }
 
-// out[r] = activation(weight[e]·source[r / share] + bias[e]) for each route r and its expert e.
+// out[r] = activation(weight[e]·source[r / share] + bias[e]) for each route r and its expert e. 8-bit factors have
+// scales in place of a bias.
 template <typename T>
 struct Product {
-  const T *source, *weight, *bias;
-  T* out;
+  Depth *source, *weight;
+  const NumberOf<T>* bias;
+  const float *row_scales, *weight_scales;
+  NumberOf<T>* out;
   int* places;  // each route's row for `sum_rows`, which only the first product writes
   int share, depth, width;
   Function function;
@@ -68,13 +86,13 @@ struct Product {
   __host__ __device__ int across() const { return (width - 1) / (kWarps / splits() * warp_columns()) + 1; }
 };
 
-// A warp's sums over its share of the depth, from `at` on, go to `shares`. The pointers are to this lane's eight values
+// A warp's sums over its share of the depth, from `at` on, go to `shares`. The pointers are to this lane's 16 bytes
 // at depth 0, and `vector(group)` gives one too.
-template <int kUsed, typename T, typename Vector>
-__device__ void sum_share(float4 (&shares)[kGroups][kLanes], const T* upper, const T* lower, Vector vector, int at,
+template <typename T, int kUsed, typename Vector>
+__device__ void sum_share(float4 (&shares)[kGroups][kLanes], Depth* upper, Depth* lower, Vector vector, int at,
                           int stride, int depth) {
-  const T* vectors[kUsed];
-  float4 sums[kUsed] = {};
+  Depth* vectors[kUsed];
+  FourSums<T> sums[kUsed] = {};
 #pragma unroll
   for (int group = 0; group < kUsed; ++group) vectors[group] = vector(group);
 #pragma unroll 1
@@ -95,20 +113,22 @@ __device__ void sum_share(float4 (&shares)[kGroups][kLanes], const T* upper, con
   }
 #pragma unroll 1
   for (; at < depth; at += kDepth) {
-    const auto rest = [&](const T* row) { return at + lane() % 4 * 8 < depth ? bits_at(row + at) : uint4{}; };
+    const auto rest = [&](Depth* row) { return at + lane() % 4 * 8 < depth ? bits_at(row + at) : uint4{}; };
 #pragma unroll
     for (int group = 0; group < kUsed; ++group)
       multiply<T>(sums[group], rest(upper), rest(lower), rest(vectors[group]));
   }
 #pragma unroll
-  for (int group = 0; group < kUsed; ++group) shares[group][lane()] = sums[group];
+  for (int group = 0; group < kUsed; ++group)
+    shares[group][lane()] = make_float4(sums[group].x, sums[group].y, sums[group].z, sums[group].w);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 3) stream_kernel(Routes routes, Product<T> product) {
   __shared__ Queue queue;
   __shared__ float4 shares[kWarps][kGroups][kLanes];
-  const auto [source, weight, bias, out, places, share, depth, width, function, gated] = product;
+  const auto [source, weight, bias, row_scales, weight_scales, out, places, share, depth, width, function, gated] =
+      product;
   const bool is_first = places != nullptr;  // the second product can read the ids while the first still runs
   if (is_first) {
     await_previous();
@@ -127,19 +147,20 @@ __global__ void __launch_bounds__(kThreads, 3) stream_kernel(Routes routes, Prod
     await_previous();
   }
   if (expert < 0) return;
-  const float2 shift = bias ? float2{bias[upper], bias[lower]} : float2{};
+  const auto of_rows = [&](const auto* values) { return values ? float2{values[upper], values[lower]} : float2{}; };
+  const float2 channels = sizeof(T) == 1 ? of_rows(weight_scales) : of_rows(bias);
 
   for (int base = 0; base < queue.length; base += kGroups * kVectors) {
     const auto vector = [&](int group) {
       const int route = queue.routes[min(base + group * kVectors + lane() / 4, queue.length - 1)];
       return source + int64_t{route / share} * depth + own;
     };
-    const T *upper_row = weight + upper * depth + own, *lower_row = weight + lower * depth + own;
+    Depth *upper_row = weight + upper * depth + own, *lower_row = weight + lower * depth + own;
     if (base > 0) __syncthreads();
     if (queue.length - base <= kVectors) {
-      sum_share<1>(shares[warp()], upper_row, lower_row, vector, first, splits * kAhead * kDepth, depth);
+      sum_share<T, 1>(shares[warp()], upper_row, lower_row, vector, first, splits * kAhead * kDepth, depth);
     } else {
-      sum_share<kGroups>(shares[warp()], upper_row, lower_row, vector, first, splits * kAhead * kDepth, depth);
+      sum_share<T, kGroups>(shares[warp()], upper_row, lower_row, vector, first, splits * kAhead * kDepth, depth);
     }
     __syncthreads();
     if (warp() % splits > 0 || column >= width) continue;
@@ -152,9 +173,15 @@ __global__ void __launch_bounds__(kThreads, 3) stream_kernel(Routes routes, Prod
       }
       const auto finish = [&](int nth, float above, float below) {
         if (nth >= queue.length) return;
-        T* to = out + int64_t{queue.routes[nth]} * width + column;
-        to[0] = activate(function, above + shift.x).value * (gated ? below + shift.y : 1);
-        if (!gated && has_lower) to[8] = activate(function, below + shift.y).value;
+        if constexpr (sizeof(T) == 1) {
+          const float scale = row_scales[queue.routes[nth] / share];
+          above *= scale * channels.x, below *= scale * channels.y;
+        } else {
+          above += channels.x, below += channels.y;
+        }
+        auto* to = out + int64_t{queue.routes[nth]} * width + column;
+        to[0] = activate(function, above).value * (gated ? below : 1);
+        if (!gated && has_lower) to[8] = activate(function, below).value;
       };
       finish(base + group * kVectors + lane() % 4 * 2, total.x, total.z);
       finish(base + group * kVectors + lane() % 4 * 2 + 1, total.y, total.w);
@@ -162,28 +189,35 @@ __global__ void __launch_bounds__(kThreads, 3) stream_kernel(Routes routes, Prod
   }
 }
 
-// Each route's output, and the `rows` of a plan that leaves the routes in their order.
-std::tuple<Tensor, Tensor> stream(Tensor x, Tensor w1, Tensor w2, Tensor experts, std::optional<Tensor> b1,
-                                  std::optional<Tensor> b2, std::string function, bool gated) {
-  const Device device(x);
-  experts = dense(experts);
-  STD_TORCH_CHECK(experts.numel() <= kMostRoutes, "streaming takes at most ", kMostRoutes, " routes, got ",
-                  experts.numel());
-  const int dim = x.size(1), out_dim = w2.size(1), hidden_dim = w2.size(2);
-  const Routes routes(experts, w1.size(0));
-  const Tensor hidden = device.empty(x.scalar_type(), routes.count, hidden_dim);
-  const Tensor rows = device.empty(x.scalar_type(), routes.count, out_dim);
-  const Tensor places = device.empty(ScalarType::Int, routes.tokens, routes.top_k);
-  with_half_type(x, [&]<typename T>(T) {
-    const auto run = [&](Product<T> product) {
-      device.chain(stream_kernel<T>, {count_seats(routes) * product.across()}, routes, product);
-    };
-    run({aligned<T>(x), aligned<T>(w1), aligned<T>(b1), aligned<T>(hidden), out<int>(places), routes.top_k, dim,
-         hidden_dim, find_function(function), gated});
-    run({aligned<T>(hidden), aligned<T>(w2), aligned<T>(b2), aligned<T>(rows), nullptr, 1, hidden_dim, out_dim,
-         Function::kIdentity, false});
+// The `first` product takes tokens, and also gives the `rows` of a plan that leaves the routes in their order. The
+// second takes a row for each route, and must follow the first on its stream.
+std::tuple<Tensor, Tensor> stream(Tensor source, Tensor weight, std::optional<Tensor> bias, Tensor experts,
+                                  std::optional<Tensor> row_scales, std::optional<Tensor> weight_scales,
+                                  std::string function, bool gated, bool first) {
+  const Device device(source);
+  STD_TORCH_CHECK(experts.is_contiguous() && experts.numel() <= kMostRoutes, "streaming takes at most ", kMostRoutes,
+                  " contiguous ids, got ", experts.numel());
+  const Routes routes(experts, weight.size(0));
+  const int depth = source.size(1) * source.element_size() / sizeof(Depth), width = weight.size(1) / (gated ? 2 : 1);
+  const Tensor result = device.empty(product_type(source, row_scales, weight_scales), routes.count, width);
+  const Tensor places = device.empty(ScalarType::Int, first ? routes.tokens : 0, routes.top_k);
+  with_factor_type(source, [&]<typename T>(T) {
+    const auto depths = [](const Tensor& factor) { return reinterpret_cast<Depth*>(aligned<T>(factor)); };
+    const Product<T> product{depths(source),
+                             depths(weight),
+                             aligned<NumberOf<T>>(bias),
+                             in<float>(row_scales),
+                             in<float>(weight_scales),
+                             aligned<NumberOf<T>>(result),
+                             first ? out<int>(places) : nullptr,
+                             first ? routes.top_k : 1,
+                             depth,
+                             width,
+                             find_function(function),
+                             gated};
+    device.chain(stream_kernel<T>, {count_seats(routes) * product.across()}, routes, product);
   });
-  return {rows, places};
+  return {result, places};
 }
 
 }  // namespace

@@ -2,15 +2,17 @@
 
 import pytest
 import torch
-from oracle import TOLERANCE, Case, relative_error
+from oracle import TOLERANCE, Case, activate, relative_error
 
-from moelab.kernels.schemes import Scales
+from moelab.kernels.schemes import SCHEMES, Scales, quantize_weight
+from moelab.ops.eight_bit import fused_moe_8bit
 
 cuda = pytest.importorskip("moelab.kernels.cuda")
 tiles, operands = cuda.tiles, cuda.operands
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2"]
 FEW = [(1, 1), (1, 8), (2, 3), (4, 2), (3, 11), (1, 64)]  # tokens and slots
+BUSY = [1, 8, 9, 16, 17, 0, 70, *[0] * 30]  # loads around each size of a pass, whose mean still streams
 
 
 @pytest.fixture(params=list(tiles.TABLE))
@@ -98,10 +100,50 @@ def test_tokens_that_are_copied_give_the_same_bits(tile, monkeypatch, device):
 @pytest.mark.usefixtures("no_triton", "poisoned")
 def test_streaming_at_every_split_and_load(widths, monkeypatch, device):
     monkeypatch.setattr(cuda, "make_plan", None)
-    case = case_with([1, 8, 9, 16, 17, 0, 70, *[0] * 30], *widths, 136, dtype=torch.float16, device=device)
+    case = case_with(BUSY, *widths, 136, dtype=torch.float16, device=device)
     y = case.forward("cuda")
     assert relative_error(y, case.expected()["y"]) <= TOLERANCE[torch.float16]
     assert all(torch.equal(case.forward("cuda"), y) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["int8", "fp8"])
+@pytest.mark.parametrize(
+    ("loads", "widths", "activation"),
+    [([1, 0, 1, *[0] * 9], (16, 16), "swiglu"), (BUSY, (1552, 3088), "swiglu"), (BUSY, (6160, 272), "gelu")],
+    ids=["few", "gated", "ungated"],
+)
+@pytest.mark.usefixtures("no_triton", "poisoned")
+def test_streaming_8_bits(name, loads, widths, activation, monkeypatch, device):
+    """Each product against float64, on the very operands that it gets; and then their sum."""
+    calls, stream = [], cuda.few_tokens.hopper.stream
+
+    def recorded(*arguments):
+        calls.append((arguments, results := stream(*arguments)))
+        return results
+
+    monkeypatch.setattr(cuda.few_tokens.hopper, "stream", recorded)
+    case = case_with(loads, *widths, 136, activation=activation, dtype=torch.bfloat16, device=device)
+    x, w1, w2, weights = case.inputs.values()
+    quantized = [quantize_weight(w * (0.2 + torch.rand_like(w[..., :1])), SCHEMES[name]) for w in (w1, w2)]
+    y = fused_moe_8bit(x, *quantized[0], *quantized[1], case.experts, weights, activation=activation, backend="cuda")
+
+    ids = case.experts.flatten()
+    routes = ((ids >= 0) & (ids < len(loads))).nonzero()[:, 0]
+    inputs = x[routes // 2]
+    for (arguments, (result, _)), (values, scales) in zip(calls, quantized, strict=True):
+        source, _, _, _, row_scales, *_, first = arguments
+        rows = (source.float().double() * row_scales)[routes // 2 if first else routes]
+        assert relative_error(rows, inputs.double()) <= 0.1  # they are the inputs, in 8 bits
+        exact = torch.stack(
+            [values[e].float().double() * scales[e] @ row for e, row in zip(ids[routes].tolist(), rows, strict=True)]
+        )
+        inputs = result[routes]
+        assert relative_error(inputs, activate(exact, activation) if first else exact) <= TOLERANCE[torch.bfloat16]
+    total = y.new_zeros(y.shape, dtype=torch.float64).index_add_(
+        0, routes // 2, exact * weights.flatten()[routes, None]
+    )
+    assert relative_error(y, total) <= TOLERANCE[torch.bfloat16]
 
 
 @pytest.mark.gpu

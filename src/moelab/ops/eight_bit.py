@@ -150,11 +150,15 @@ def _forward(
     if num_rows == 0:
         return x.new_zeros(x.shape[0], w2.shape[1], dtype=dtype)
     with running_on(x.device), torch.no_grad():
-        plan = kernels.make_plan(experts, w1.shape[0], num_rows)
         if x_scales is None:
             x, x_scales = kernels.quantize_rows(x, scheme, eps)
-        scales = Scales(x_scales, w1_scales, blocked, dtype)
-        x = kernels.up_project(x, w1, b1, plan, ACTIVATIONS[activation], keep=False, scales=scales)[0]
+        scales, function = Scales(x_scales, w1_scales, blocked, dtype), ACTIVATIONS[activation]
+        if hasattr(kernels, "decode_8bit") and b1 is None and b2 is None and num_rows == experts.numel():
+            y = kernels.decode_8bit(x, w1, w2, experts, weights, scales, w2_scales, function, eps)
+            if y is not None:
+                return y
+        plan = kernels.make_plan(experts, w1.shape[0], num_rows)
+        x = kernels.up_project(x, w1, b1, plan, function, keep=False, scales=scales)[0]
         x, x_scales = kernels.quantize_rows(x, scheme, eps)
         x = kernels.matmul(x, w2, b2, plan, scales=Scales(x_scales, w2_scales, blocked, dtype))
         return kernels.combine(x, weights, plan)

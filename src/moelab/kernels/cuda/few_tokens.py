@@ -4,8 +4,10 @@ from torch import Tensor
 
 from moelab.kernels.activations import Activation
 from moelab.kernels.cuda import tiles
-from moelab.kernels.cuda.operands import suit_rows
+from moelab.kernels.cuda.operands import suit_product, suit_rows
 from moelab.kernels.extension import hopper
+from moelab.kernels.schemes import Scales, Scheme
+from moelab.kernels.triton import quantize_rows
 
 
 def decode(
@@ -24,5 +26,29 @@ def decode(
         return None
     if method == "by route":
         return hopper.decode(x, w1, w2, experts, weights, b1, b2, activation.function, activation.gated)
-    outputs, rows = hopper.stream(x, w1, w2, experts, b1, b2, activation.function, activation.gated)
+    hidden, rows = hopper.stream(x, w1, b1, experts, None, None, activation.function, activation.gated, True)
+    outputs, _ = hopper.stream(hidden, w2, b2, experts, None, None, "identity", False, False)
+    return hopper.sum_rows(outputs, weights, rows)
+
+
+def decode_8bit(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    scales: Scales,
+    w2_scales: Tensor,
+    activation: Activation,
+    eps: float,
+) -> Tensor | None:
+    """The same for 8-bit tokens and weights, without biases. `scales` are those of the first product."""
+    if tiles.decoding_method(experts.shape[0], experts.shape[1], w1.shape[0]) is None:
+        return None
+    dense = w1.is_contiguous() and w2.is_contiguous() and (w2.data_ptr() | w2.shape[2]) % 16 == 0
+    if not dense or w2.shape[1] % 8 or not suit_product(x, w1, scales):
+        return None
+    hidden, rows = hopper.stream(x, w1, None, experts, *scales[:2], activation.function, activation.gated, True)
+    hidden, hidden_scales = quantize_rows(hidden, Scheme(w2.dtype, blocked=False), eps)
+    outputs, _ = hopper.stream(hidden, w2, None, experts, hidden_scales, w2_scales, "identity", False, False)
     return hopper.sum_rows(outputs, weights, rows)

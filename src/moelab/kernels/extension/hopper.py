@@ -33,5 +33,6 @@ decode = _define(
     f"{_ACTIVATION}) -> Tensor"
 )
 stream = _define(
-    f"stream(Tensor x, Tensor w1, Tensor w2, Tensor experts, Tensor? b1, Tensor? b2, {_ACTIVATION}) -> (Tensor, Tensor)"
+    "stream(Tensor source, Tensor weight, Tensor? bias, Tensor experts, Tensor? row_scales, Tensor? weight_scales, "
+    f"{_ACTIVATION}, bool first) -> (Tensor, Tensor)"
 )
