@@ -123,8 +123,12 @@ __device__ void sum_share(float4 (&shares)[kGroups][kLanes], Depth* upper, Depth
     shares[group][lane()] = make_float4(sums[group].x, sums[group].y, sums[group].z, sums[group].w);
 }
 
+// Blocks on an SM. Hopper widens FP8 to multiply it here, which takes more registers.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 3) stream_kernel(Routes routes, Product<T> product) {
+constexpr int kResident = std::is_same_v<T, __nv_fp8_e4m3> ? 2 : 3;
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kResident<T>) stream_kernel(Routes routes, Product<T> product) {
   __shared__ Queue queue;
   __shared__ float4 shares[kWarps][kGroups][kLanes];
   const auto [source, weight, bias, row_scales, weight_scales, out, places, share, depth, width, function, gated] =
