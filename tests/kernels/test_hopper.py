@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import TOLERANCE, Case, activate, relative_error
+from oracle import GATED, PLAIN, TOLERANCE, Case, activate, relative_error
 
 from moelab.kernels.schemes import SCHEMES, Scales, quantize_weight
 from moelab.ops.eight_bit import fused_moe_8bit
@@ -10,7 +10,6 @@ from moelab.ops.eight_bit import fused_moe_8bit
 cuda = pytest.importorskip("moelab.kernels.cuda")
 tiles, operands = cuda.tiles, cuda.operands
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
-ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2"]
 FEW = [(1, 1), (1, 8), (2, 3), (4, 2), (3, 11), (1, 64)]  # tokens and slots
 BUSY = [1, 8, 9, 16, 17, 0, 70, *[0] * 30]  # loads around each size of a pass, whose mean still streams
 
@@ -40,7 +39,7 @@ def test_every_height_of_a_block(tile, widths, dtype, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [*GATED, *PLAIN])
 @pytest.mark.parametrize("frozen", [(), ("w2",)])
 def test_every_activation(tile, activation, frozen, device):
     case = case_with([150, 0, 1, 40], 72, 264, 40, activation=activation, dtype=torch.float16, device=device)

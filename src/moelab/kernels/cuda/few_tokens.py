@@ -4,7 +4,7 @@ from torch import Tensor
 
 from moelab.kernels.activations import Activation
 from moelab.kernels.cuda import tiles
-from moelab.kernels.cuda.operands import suit_product, suit_rows
+from moelab.kernels.cuda.operands import is_dense, suit_product, suit_rows
 from moelab.kernels.extension import hopper
 from moelab.kernels.schemes import Scales, Scheme
 from moelab.kernels.triton import quantize_rows
@@ -45,8 +45,7 @@ def decode_8bit(
     """The same for 8-bit tokens and weights, without biases. `scales` are those of the first product."""
     if tiles.decoding_method(experts.shape[0], experts.shape[1], w1.shape[0]) is None:
         return None
-    dense = w1.is_contiguous() and w2.is_contiguous() and (w2.data_ptr() | w2.shape[2]) % 16 == 0
-    if not dense or w2.shape[1] % 8 or not suit_product(x, w1, scales):
+    if w2.shape[1] % 8 or not (is_dense(w1) and is_dense(w2) and suit_product(x, w1, scales)):
         return None
     hidden, rows = hopper.stream(x, w1, None, experts, *scales[:2], activation.function, activation.gated, True)
     hidden, hidden_scales = quantize_rows(hidden, Scheme(w2.dtype, blocked=False), eps)

@@ -137,8 +137,8 @@ def cases(
 def _thinned(case: Case) -> Case:
     """No loop, and Liger only in a large batch. Between that and one token, only graphs and no compiled contender."""
     between = case.tokens > 1 and not case.large
-    left_out = ["loop"] + ["Liger"] * (not case.large) + [COMPILED] * between
-    return replace(case, contenders=tuple(name for name in ROSTER if name not in left_out), also_eager=not between)
+    runs = {"loop": False, "Liger": case.large, COMPILED: not between}
+    return replace(case, contenders=tuple(name for name in ROSTER if runs.get(name, True)), also_eager=not between)
 
 
 def _with_versions(case: Case) -> Case:
