@@ -93,9 +93,8 @@ struct Differentiation {
 // `weight` is w2 transposed.
 std::tuple<Tensor, Tensor, Tensor> activation_grad(Tensor dy, Tensor weight, Tensor pre, Tensor weights, Tensor routes,
                                                    Tensor tokens, Tensor offsets, std::string function, bool gated,
-                                                   bool keep, int64_t cluster, int64_t group, bool ticketed) {
+                                                   bool keep, int64_t cluster, bool ticketed) {
   const Device device(dy);
-  device.bind_context();
   const int rows = pre.size(0), width = weight.size(1), across = ceil_div(width, WideTile::kColumns);
   const Tensor d_pre = device.empty(dy.scalar_type(), rows, pre.size(1));
   const Tensor weighted = device.empty(dy.scalar_type(), keep ? rows : 0, width);
@@ -113,7 +112,7 @@ std::tuple<Tensor, Tensor, Tensor> activation_grad(Tensor dy, Tensor weight, Ten
                                     find_function(function),
                                     gated};
     const RowProduct<T, WideTile, true, Differentiation<T>> problem(dy, weight, tokens, offsets, 1, ending);
-    run_pipeline(device, problem, {cluster, group, ticketed});
+    run_pipeline(device, problem, cluster, ticketed);
   });
   return {d_pre, dots, weighted};
 }

@@ -51,9 +51,6 @@ class Device {
     return value;
   }
 
-  // A thread that has launched nothing yet, such as autograd's, has no context for the driver's own functions.
-  void bind_context() const { check(cudaSetDevice(index_)); }
-
   // Not new_empty, which would go through the dispatcher for each of a plan's six tensors.
   Tensor empty(ScalarType dtype, int64_t rows, std::optional<int64_t> columns = std::nullopt) const {
     const int64_t sizes[] = {rows, columns.value_or(1)}, strides[] = {std::max<int64_t>(sizes[1], 1), 1};

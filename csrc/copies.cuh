@@ -19,6 +19,7 @@ class Boxes {
   // `sizes` and `strides` are in bytes and innermost first. The innermost stride is 1, and is left out.
   Boxes(const void* data, std::array<int64_t, 4> sizes, std::array<int64_t, 3> strides, int lines) {
     static const auto encode = find_encoder();
+    bind_context();
     const cuuint32_t box[] = {kLine, static_cast<cuuint32_t>(lines), 1, 1}, steps[] = {1, 1, 1, 1};
     const CUresult status = encode(
         &map_, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void*>(data), reinterpret_cast<cuuint64_t*>(sizes.data()),
@@ -43,6 +44,13 @@ class Boxes {
   }
 
  private:
+  // A thread that has launched nothing yet, such as autograd's, has no context for the driver's own functions.
+  static void bind_context() {
+    int device;
+    check(cudaGetDevice(&device));
+    check(cudaSetDevice(device));
+  }
+
   static decltype(&cuTensorMapEncodeTiled) find_encoder() {  // so that the library need not link to the driver
     void* found;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault));

@@ -1,21 +1,9 @@
 // Eight 16-bit numbers: one access in memory, and floats in registers.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include "common.cuh"
+#include "dtypes.cuh"
 
 namespace moelab {
-
-template <typename Body>
-void with_half_type(const Tensor& tensor, Body body) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::BFloat16: return body(__nv_bfloat16{});
-    case ScalarType::Half: return body(__half{});
-    default: STD_TORCH_CHECK(false, "expected bfloat16 or float16, got ", tensor.scalar_type());
-  }
-}
 
 // The data of a contiguous tensor whose rows all start on 16 bytes.
 template <typename T>

@@ -1,8 +1,6 @@
 // The types that the experts' products multiply: 16-bit floats, or 8-bit values with scales.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "eights.cuh"
 
 namespace moelab {
@@ -20,11 +18,7 @@ inline ScalarType product_type(const Tensor& source, const std::optional<Tensor>
 
 template <typename Body>
 void with_factor_type(const Tensor& tensor, Body body) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::Char: return body(int8_t{});
-    case ScalarType::Float8_e4m3fn: return body(__nv_fp8_e4m3{});
-    default: return with_half_type(tensor, body);
-  }
+  with_type<__nv_bfloat16, __half, int8_t, __nv_fp8_e4m3>(tensor, body);
 }
 
 }  // namespace moelab

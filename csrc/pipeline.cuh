@@ -42,13 +42,13 @@ struct Job {
 
 struct Schedule {
   int cluster;   // blocks that share the common factor
-  int group;     // own factors that are walked together, to stay in L2
   int* tickets;  // a counter that hands out the jobs; or null, and the clusters take turns
 };
 
 // Job `index` of a grid of `down` own factors by `across` common ones, as (own, common).
-__device__ inline int2 grouped_order(int index, int down, int across, int group) {
-  const int first = index / (group * across) * group, height = min(group, down - first);
+__device__ inline int2 grouped_order(int index, int down, int across) {
+  constexpr int kGroup = 4;  // own factors that are walked together, to stay in L2
+  const int first = index / (kGroup * across) * kGroup, height = min(kGroup, down - first);
   index -= first * across;
   return {first + index % height, index / height};
 }
@@ -262,21 +262,15 @@ __global__ void __launch_bounds__(kPipelineWarps* kLanes, Tile::kResident)
 #endif
 }
 
-// What moelab.kernels.cuda.tiles chose.
-struct Choice {
-  int64_t cluster, group;
-  bool ticketed;
-};
-
+// `cluster` and `ticketed` are what moelab.kernels.cuda.tiles chose.
 template <typename Problem>
-void run_pipeline(const Device& device, const Problem& problem, Choice choice) {
+void run_pipeline(const Device& device, const Problem& problem, int cluster, bool ticketed) {
   using Tile = Problem::Tile;
   STD_TORCH_CHECK(device.attribute(cudaDevAttrComputeCapabilityMajor) == 9, "this kernel needs a Hopper card");
-  STD_TORCH_CHECK((choice.cluster == 1 || choice.cluster == 2) && choice.group > 0,
-                  "expected a cluster of 1 or 2 and a positive group, got ", choice.cluster, " and ", choice.group);
-  Schedule schedule{static_cast<int>(choice.cluster), static_cast<int>(choice.group), nullptr};
+  STD_TORCH_CHECK(cluster == 1 || cluster == 2, "expected a cluster of 1 or 2, got ", cluster);
+  Schedule schedule{cluster, nullptr};
   std::optional<Tensor> counter;
-  if (choice.ticketed) {
+  if (ticketed) {
     schedule.tickets = out<int>(counter.emplace(device.empty(ScalarType::Int, 1)));
     check(cudaMemsetAsync(schedule.tickets, 0, sizeof(int), device.stream()));
   }

@@ -63,9 +63,8 @@ struct Projection {
 std::tuple<Tensor, Tensor> row_matmul(Tensor source, Tensor weight, std::optional<Tensor> tokens, Tensor offsets,
                                       std::optional<Tensor> row_scales, std::optional<Tensor> weight_scales,
                                       std::string function, bool gated, bool keep, bool narrow, int64_t cluster,
-                                      int64_t group, bool ticketed) {
+                                      bool ticketed) {
   const Device device(source);
-  device.bind_context();
   STD_TORCH_CHECK(function != "identity" || !(gated || keep), "gating and keeping need an activation");
   const ScalarType dtype = product_type(source, row_scales, weight_scales);
   const int64_t rows = tokens ? tokens->numel() : source.size(0);
@@ -81,7 +80,7 @@ std::tuple<Tensor, Tensor> row_matmul(Tensor source, Tensor weight, std::optiona
                         find_function(function), gated};
     const auto with = [&]<typename Tile>(Tile) {
       const RowProduct<T, Tile, kTransposed, Ending> problem(source, weight, tokens, offsets, parts, ending);
-      run_pipeline(device, problem, {cluster, group, ticketed});
+      run_pipeline(device, problem, cluster, ticketed);
     };
     narrow ? with(NarrowTile{}) : with(WideTile{});
   };

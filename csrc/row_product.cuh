@@ -36,7 +36,7 @@ class ExpertWalk {
     const int owner = __popc(__ballot_sync(kWholeWarp, through_ <= ticket));
     const auto its = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
     const int load = its(load_), index = ticket - its(through_) + down(load) * across_;
-    const int2 at = grouped_order(index, down(load), across_, schedule_.group);
+    const int2 at = grouped_order(index, down(load), across_);
     const int units = (load + kUnit - 1) / kUnit, blocks = down(load) * schedule_.cluster;
     const auto edge = [&](int block) {
       return min(load, kUnit * (block * (units / blocks) + min(block, units % blocks)));

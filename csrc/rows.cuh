@@ -1,22 +1,9 @@
 // Moving rows of any width, for the low-latency kernels. A warp takes a piece of a row at a time.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include "common.cuh"
+#include "dtypes.cuh"
 
 namespace moelab {
-
-template <typename Body>
-void with_float_type(const Tensor& tensor, Body body) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::BFloat16: return body(__nv_bfloat16{});
-    case ScalarType::Half: return body(__half{});
-    case ScalarType::Float: return body(float{});
-    default: STD_TORCH_CHECK(false, "expected bfloat16, float16 or float32, got ", tensor.scalar_type());
-  }
-}
 
 // A contiguous tensor, as rows of its last dimension.
 struct Rows {

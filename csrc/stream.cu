@@ -78,8 +78,11 @@ struct Product {
   Function function;
   bool gated;
 
-  // The warps that share the depth of the same weight rows. More than one only if each gets three rounds of loads.
-  __host__ __device__ int splits() const { return depth >= 3072 ? 8 : depth >= 1536 ? 4 : depth >= 768 ? 2 : 1; }
+  // The warps that share the depth of the same weight rows. More than one only if each gets three rounds of loads,
+  // and four for eight if only they get equally many.
+  __host__ __device__ int splits() const {
+    return depth >= 3072 && depth % 1024 != 512 ? 8 : depth >= 1536 ? 4 : depth >= 768 ? 2 : 1;
+  }
 
   // A warp's 16 weight rows make as many columns, or if gated half as many.
   __host__ __device__ int warp_columns() const { return gated ? kHeight / 2 : kHeight; }

@@ -23,7 +23,7 @@ struct WeightGrad {
     return [=, this](int ticket, int rank) -> Job {
       const int expert = ticket / (down * across);
       if (expert >= num_experts) return {-1};
-      const int2 at = grouped_order(ticket % (down * across), down, across, schedule.group);
+      const int2 at = grouped_order(ticket % (down * across), down, across);
       const int first = offsets[expert];
       return {expert, first, offsets[expert + 1] - first, at.y * Tile::kColumns,
               (at.x * schedule.cluster + rank) * Tile::kRows};
@@ -99,9 +99,8 @@ struct WeightGrad {
 
 // The result is flat in its first two dimensions.
 Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, bool gather_left, int64_t cluster,
-                   int64_t group, bool ticketed) {
+                   bool ticketed) {
   const Device device(left);
-  device.bind_context();
   const Tensor &gathered = gather_left ? left : right, &sorted = gather_left ? right : left;
   const int num_experts = offsets.numel() - 1, sorted_width = sorted.size(1), gathered_width = gathered.size(1);
   const Tensor result = device.empty(left.scalar_type(), num_experts * left.size(1), right.size(1));
@@ -115,7 +114,7 @@ Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, boo
                                                num_experts,
                                                sorted_width,
                                                gathered_width};
-      run_pipeline(device, problem, {cluster, group, ticketed});
+      run_pipeline(device, problem, cluster, ticketed);
     };
     gather_left ? run(std::true_type{}) : run(std::false_type{});
   });

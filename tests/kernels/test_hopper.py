@@ -109,8 +109,13 @@ def test_streaming_at_every_split_and_load(widths, monkeypatch, device):
 @pytest.mark.parametrize("name", ["int8", "fp8"])
 @pytest.mark.parametrize(
     ("loads", "widths", "activation"),
-    [([1, 0, 1, *[0] * 9], (16, 16), "swiglu"), (BUSY, (1552, 3088), "swiglu"), (BUSY, (6160, 272), "gelu")],
-    ids=["few", "gated", "ungated"],
+    [
+        ([1, 0, 1, *[0] * 9], (16, 16), "swiglu"),
+        (BUSY, (1552, 3088), "swiglu"),
+        (BUSY, (6160, 272), "gelu"),
+        (BUSY, (7168, 16), "swiglu"),
+    ],
+    ids=["few", "gated", "ungated", "evenly split"],
 )
 @pytest.mark.usefixtures("no_triton", "poisoned")
 def test_streaming_8_bits(name, loads, widths, activation, monkeypatch, device):

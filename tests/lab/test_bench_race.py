@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 
+from moelab.lab.bench import timing
 from moelab.lab.bench.race import Entry, raced
 
 CPU = torch.device("cpu")
@@ -52,3 +53,16 @@ def test_only_a_peer_may_fail_in_a_later_round(clock):
     assert rows[1] == {"contender": "b", "mode": "eager", "skipped": "failed with KeyError ('tile')"}
     with pytest.raises(KeyError):
         list(raced([entry("b", tiring)], 0.09, CPU))
+
+
+def test_on_a_gpu_a_round_has_short_turns_and_a_long_call_takes_one(monkeypatch):
+    turns = {5: [], 200: []}
+
+    def laps(call, count, device):
+        turns[call()].append(count)
+        return [call()] * count
+
+    monkeypatch.setattr(timing, "laps", laps)
+    list(raced([entry("short", lambda: 5), entry("long", lambda: 200)], 0.3, torch.device("cuda")))
+    assert turns[5][3:] == [3 + 5] * 11  # after two calls to learn the cost, and the first turn
+    assert turns[200] == [1] * 4

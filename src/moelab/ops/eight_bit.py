@@ -153,8 +153,8 @@ def _forward(
         if x_scales is None:
             x, x_scales = kernels.quantize_rows(x, scheme, eps)
         scales, function = Scales(x_scales, w1_scales, blocked, dtype), ACTIVATIONS[activation]
-        if hasattr(kernels, "decode_8bit") and b1 is None and b2 is None and num_rows == experts.numel():
-            y = kernels.decode_8bit(x, w1, w2, experts, weights, scales, w2_scales, function, eps)
+        if num_rows == experts.numel():
+            y = kernels.decode(x, w1, w2, experts, weights, b1, b2, function, scales, w2_scales, eps)
             if y is not None:
                 return y
         plan = kernels.make_plan(experts, w1.shape[0], num_rows)

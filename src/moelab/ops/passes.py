@@ -36,7 +36,7 @@ def compute_output(
     kernels = load_kernels(backend, device, x.dtype)
     if num_rows == 0:
         return x.new_zeros(x.shape[0], w2.shape[1]), None
-    decodes = hasattr(kernels, "decode") and not keep and num_rows == experts.numel()
+    decodes = not keep and num_rows == experts.numel()
     if decodes and (y := kernels.decode(x, w1, w2, experts, weights, b1, b2, ACTIVATIONS[activation])) is not None:
         return y, None
     with running_on(device):

@@ -19,35 +19,24 @@ def decode(
     b1: Tensor | None,
     b2: Tensor | None,
     activation: Activation,
+    scales: Scales | None = None,
+    w2_scales: Tensor | None = None,
+    eps: float = 0.0,
 ) -> Tensor | None:
-    """The output of `fused_moe`. None if the tokens are too many, or the operands do not suit."""
     method = tiles.decoding_method(experts.shape[0], experts.shape[1], w1.shape[0])
-    if method is None or w2.shape[1] % 8 or not suit_rows(x, w1, w2, b1, b2):
+    if method is None or w2.shape[1] % 8:
         return None
-    if method == "by route":
+    if scales is None:
+        suit = suit_rows(x, w1, w2, b1, b2)
+    else:
+        suit = b1 is None and b2 is None and is_dense(w1) and is_dense(w2) and suit_product(x, w1, scales)
+    if not suit:
+        return None
+    if method == "by route" and scales is None:
         return hopper.decode(x, w1, w2, experts, weights, b1, b2, activation.function, activation.gated)
-    hidden, rows = hopper.stream(x, w1, b1, experts, None, None, activation.function, activation.gated, True)
-    outputs, _ = hopper.stream(hidden, w2, b2, experts, None, None, "identity", False, False)
-    return hopper.sum_rows(outputs, weights, rows)
-
-
-def decode_8bit(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    scales: Scales,
-    w2_scales: Tensor,
-    activation: Activation,
-    eps: float,
-) -> Tensor | None:
-    """The same for 8-bit tokens and weights, without biases. `scales` are those of the first product."""
-    if tiles.decoding_method(experts.shape[0], experts.shape[1], w1.shape[0]) is None:
-        return None
-    if w2.shape[1] % 8 or not (is_dense(w1) and is_dense(w2) and suit_product(x, w1, scales)):
-        return None
-    hidden, rows = hopper.stream(x, w1, None, experts, *scales[:2], activation.function, activation.gated, True)
-    hidden, hidden_scales = quantize_rows(hidden, Scheme(w2.dtype, blocked=False), eps)
-    outputs, _ = hopper.stream(hidden, w2, None, experts, hidden_scales, w2_scales, "identity", False, False)
+    row_scales, w1_scales = scales[:2] if scales else (None, None)
+    hidden, rows = hopper.stream(x, w1, b1, experts, row_scales, w1_scales, activation.function, activation.gated, True)
+    if scales:
+        hidden, row_scales = quantize_rows(hidden, Scheme(w2.dtype, blocked=False), eps)
+    outputs, _ = hopper.stream(hidden, w2, b2, experts, row_scales, w2_scales, "identity", False, False)
     return hopper.sum_rows(outputs, weights, rows)

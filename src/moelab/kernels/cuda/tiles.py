@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 class Schedule(NamedTuple):
     cluster: int  # blocks that share each load of the weights
-    group: int  # blocks of rows that are walked together, to stay in L2
     ticketed: bool  # a counter hands out the tiles, which keeps neighbours in step; or else blocks take turns
 
 
@@ -16,12 +15,12 @@ class Tile(NamedTuple):
 
 # By the largest mean load of an expert. No call has more routes than the last.
 TABLE = {
-    24: Tile(True, Schedule(1, 4, False)),
-    96: Tile(False, Schedule(1, 4, False)),
-    288: Tile(False, Schedule(2, 4, False)),
-    2**30: Tile(False, Schedule(2, 4, True)),
+    24: Tile(True, Schedule(1, False)),
+    96: Tile(False, Schedule(1, False)),
+    288: Tile(False, Schedule(2, False)),
+    2**30: Tile(False, Schedule(2, True)),
 }
-WEIGHT_GRAD = Schedule(2, 4, True)
+WEIGHT_GRAD = Schedule(2, True)
 _STREAMED_LOAD = 4  # an even load of 8 would still pay, but a busy expert's weights are read once for each 16 rows
 _MOST_SLOTS, _MOST_ROUTES = 64, 1024  # of decode.cu and stream.cu
 

@@ -9,7 +9,7 @@ from moelab.kernels.extension.operators import Operator
 
 _LIBRARY = torch.library.Library("moelab", "FRAGMENT")
 _ACTIVATION = "str function, bool gated"
-_SCHEDULE = "int cluster, int group, bool ticketed"
+_SCHEDULE = "int cluster, bool ticketed"
 
 
 def _define(schema: str) -> Operator:

@@ -12,6 +12,7 @@ from moelab.lab.bench import timing
 from moelab.lab.bench.records import OUT_OF_MEMORY, Row
 
 ROUNDS = 3
+_TURN_SECONDS = 0.025  # on a GPU. At 0.1 the turns beat against its power controller.
 _LONG_MS = 150  # a call that reaches the power limit by itself
 
 
@@ -50,7 +51,7 @@ def raced(entries: Iterable[Entry], seconds: float, device: torch.device, rounds
     yield from (entry.row for entry in entries if entry.call is None)
     for mode in ("eager", "graph"):
         runners = [_Runner(entry, device) for entry in entries if entry.call and entry.row["mode"] == mode]
-        _race(runners, seconds, rounds)
+        _race(runners, seconds, rounds, device)
         yield from (runner.row() for runner in runners)
 
 
@@ -58,7 +59,7 @@ class _Runner:
     def __init__(self, entry: Entry, device: torch.device) -> None:
         self.entry, self.device = entry, device
         self.failure: Row = {}
-        self.turns: list[list[float]] = []
+        self.rounds: dict[int, list[float]] = {}
         self.cost = min(self._laps(1), default=math.inf)
         if device.type == "cuda" and self.cost < _LONG_MS:  # the first call may have waited for memory
             self.cost = min([self.cost, *self._laps(1)])
@@ -72,25 +73,28 @@ class _Runner:
             self.failure = excuse(error, self.entry.peer)
             return []
 
-    def take_turn(self, untimed: float, timed: float) -> None:
+    def take_turn(self, round_: int, untimed: float, timed: float) -> None:
         """In seconds. The untimed calls let a GPU's clock settle at what this contender's power allows."""
+        if self.cost >= _LONG_MS and round_ in self.rounds:
+            return
         settles = self.device.type == "cuda" and self.cost < _LONG_MS
         lead_in, count = math.ceil(1e3 * untimed / self.cost) * settles, max(1, round(1e3 * timed / self.cost))
-        self.turns.append(self._laps(lead_in + count)[lead_in:])
+        self.rounds.setdefault(round_, []).extend(self._laps(lead_in + count)[lead_in:])
 
     def row(self) -> Row:
         if self.failure:
             return self.entry.row | self.failure
-        low, ms, high = np.quantile(np.concatenate(self.turns), [0.1, 0.5, 0.9]) / self.entry.calls
-        medians = [np.median(turn) / self.entry.calls for turn in self.turns]
+        low, ms, high = np.quantile(np.concatenate(list(self.rounds.values())), [0.1, 0.5, 0.9]) / self.entry.calls
+        medians = [np.median(laps) / self.entry.calls for laps in self.rounds.values()]
         times = {"ms": ms, "ms_p10": low, "ms_p90": high, "spread": (max(medians) - min(medians)) / ms}
         return self.entry.row | times | ({"tflops": self.entry.flops / ms / 1e9} if self.entry.flops else {})
 
 
-def _race(runners: Sequence[_Runner], seconds: float, rounds: int) -> None:
+def _race(runners: Sequence[_Runner], seconds: float, rounds: int, device: torch.device) -> None:
     """The first turn's lead-in is long enough to reach the power limit, and the turns follow without a pause."""
-    turn, untimed, shuffler = seconds / rounds, 5 / 3 * seconds, random.Random(0)
-    for _ in range(rounds):
+    turns = max(1, round(seconds / rounds / _TURN_SECONDS)) if device.type == "cuda" else 1
+    timed, untimed, shuffler = seconds / rounds / turns, 5 / 3 * seconds, random.Random(0)
+    for turn in range(rounds * turns):
         for runner in shuffler.sample(runners, len(runners)):  # or each would always follow the same one
-            runner.take_turn(untimed, turn)
-            untimed = 5 / 6 * turn
+            runner.take_turn(turn // turns, untimed, timed)
+            untimed = timed / 2
