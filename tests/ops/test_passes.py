@@ -29,8 +29,14 @@ def call(case):
 
 
 def test_a_plain_call_skips_the_operator_and_gives_the_same(backend, case, monkeypatch):
-    expected = case.run(backend)["y"]
+    with monkeypatch.context() as patch:
+        patch.setattr(fused, "is_plain", lambda *tensors: False)
+        patch.setattr(passes, "is_plain", lambda *tensors: False)
+        by_operators = case.run(backend)
+    expected = by_operators["y"]
     monkeypatch.setattr(fused, "forward", operator := Mock())
+    monkeypatch.setattr(passes, "backward", operator)
+    assert all(torch.equal(tensor, by_operators[name]) for name, tensor in case.run(backend).items())
     case.inputs["w1"] = torch.nn.Parameter(case.inputs["w1"])
     for mode in (torch.no_grad, torch.inference_mode):
         with mode(), case.dy.device:

@@ -8,7 +8,7 @@ from torch import Tensor
 from moelab.ops.backends import check_backend
 from moelab.ops.chunks import check_chunk_tokens, in_chunks
 from moelab.ops.operands import check_kinds, check_shapes, count_rows, in_one_dtype, with_weighed_inputs
-from moelab.ops.passes import compute_output, forward
+from moelab.ops.passes import compute_output, forward, plain_forward
 from moelab.ops.plain import is_plain, wants_grad
 
 
@@ -75,7 +75,7 @@ def fused_moe(
 
     def run(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         tensors = x.contiguous(), w1, w2, experts.contiguous(), weights, b1, b2
-        call = compute_output if not keep and is_plain(*tensors) else forward
+        call = (plain_forward if keep else compute_output) if is_plain(*tensors) else forward
         return call(*tensors, activation, backend, num_rows, keep)[0]
 
     return with_weighed_inputs(run, x, experts, weights, w1.shape[0]) if weigh_inputs else run(x, experts, weights)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moelab.kernels.activations import ACTIVATIONS
 from moelab.ops.backends import load_kernels, running_on
-from moelab.ops.plain import is_plain
+from moelab.ops.plain import is_plain, register_autograd
 
 _INPUTS = ("x", "w1", "w2", "experts", "weights", "b1", "b2")
 
@@ -31,11 +31,11 @@ def compute_output(
     num_rows: int,
     keep: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The output [T, O] and, with `keep`, the pre-activation's `num_rows` rows if there are any."""
+    """The output [T, O] and, with `keep`, the pre-activation's `num_rows` rows."""
     device = x.device
     kernels = load_kernels(backend, device, x.dtype)
     if num_rows == 0:
-        return x.new_zeros(x.shape[0], w2.shape[1]), None
+        return x.new_zeros(x.shape[0], w2.shape[1]), x.new_empty(0, w1.shape[1]) if keep else None
     decodes = not keep and num_rows == experts.numel()
     if decodes and (y := kernels.decode(x, w1, w2, experts, weights, b1, b2, ACTIVATIONS[activation])) is not None:
         return y, None
@@ -154,4 +154,4 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None,
     return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
+plain_forward = register_autograd(forward, compute_output, _save, _differentiate)

@@ -1,6 +1,8 @@
 """When a call may go straight to its kernels. A registered operator costs the host more than their launches do."""
 
+from collections.abc import Callable
 from types import NoneType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,3 +28,18 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def register_autograd(
+    operator: Any, function: Callable[..., Any], save: Callable[..., None], differentiate: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Give `operator` its gradient. Returns its `function` with the same gradient, for plain calls."""
+    operator.register_autograd(differentiate, setup_context=save)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        save(ctx, inputs, output := function(*inputs))
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    made: Any = type(function.__name__, (torch.autograd.Function,), methods)
+    return made.apply

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from moelab.ops.backends import running_on
-from moelab.ops.plain import is_plain, wants_grad
+from moelab.ops.plain import is_plain, register_autograd, wants_grad
 
 _MANY_TOKENS = 1024  # for fewer, splitting an fp32 weight takes longer than an fp32 product
 _LONGEST_SUM = 4096  # tensor cores truncate as they add, and over more tokens an fp32 gradient would show it
@@ -27,7 +27,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dtype == dtype or not _operator_serves(x, weight):
         return F.linear(x.to(dtype), weight.to(dtype), bias)
     weight = weight if weight.dtype == x.dtype else weight.float()
-    call: Any = _logits if is_plain(x, weight) and not wants_grad(x, weight) else _forward
+    call: Any = (_plain_forward if wants_grad(x, weight) else _logits) if is_plain(x, weight) else _forward
     return call(x, weight) if bias is None else call(x, weight) + bias
 
 
@@ -102,15 +102,15 @@ def _grads_by_terms(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, fo
     return grads
 
 
-_forward = torch.library.custom_op("moelab::project", _logits, mutates_args=())
-
-
-@torch.library.custom_op("moelab::project_backward", mutates_args=())
-def _backward(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> list[Tensor]:
-    """An operator, since a compiler would skip the roundings that make the terms."""
+def _grads(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> list[Tensor]:
     compute = _grads_by_terms if x.dtype == torch.bfloat16 and _sums_in_fp32(x) else _grads_in_fp32
     with running_on(x.device):
         return compute(d_logits, x, weight, for_x, for_weight)
+
+
+_forward = torch.library.custom_op("moelab::project", _logits, mutates_args=())
+# An operator, since a compiler would skip the roundings that make the terms.
+_backward = torch.library.custom_op("moelab::project_backward", _grads, mutates_args=())
 
 
 @_forward.register_fake
@@ -131,9 +131,10 @@ def _differentiate(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
     # Autograd and vmap can see through plain torch, so it serves second derivatives and batches of gradients.
     transformed = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
     seen = transformed or torch._C._functorch.is_legacy_batchedtensor(d_logits)
-    compute: Any = _grads_in_fp32 if seen else _backward
-    grads = iter(compute(d_logits, *ctx.saved_tensors, *ctx.needs_input_grad))
+    tensors = d_logits, *ctx.saved_tensors
+    compute: Any = _grads_in_fp32 if seen else _grads if is_plain(*tensors) else _backward
+    grads = iter(compute(*tensors, *ctx.needs_input_grad))
     return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_plain_forward = register_autograd(_forward, _logits, _save, _differentiate)
