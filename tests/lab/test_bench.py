@@ -1,5 +1,6 @@
 import time
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -130,9 +131,10 @@ def test_a_contender_brings_those_that_it_is_measured_against(named, running, pe
 
 def test_the_whole_layer_runs_beside_fused_moe(device):
     rows = benchmark([LARGE], whole_layer_rows, device=device, progress=False)["rows"]
-    assert [(row["pass"], row["contender"]) for row in rows if row["ms"] > 0] == [
-        (name, contender) for name in ("forward", "training") for contender in ("moelab", "MoE layer")
-    ]
+    modes = ["eager", "graph"] if device.type == "cuda" else ["eager"]
+    assert [(row["pass"], row["mode"], row["contender"]) for row in rows if row["ms"] > 0] == list(
+        product(["forward", "training"], modes, ["moelab", "MoE layer"])
+    )
 
 
 def test_the_whole_layer_is_checked_too(monkeypatch):

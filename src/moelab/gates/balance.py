@@ -34,7 +34,8 @@ class Loss(nn.Module):
 
 def _balance(counts: Tensor, probabilities: Tensor) -> Tensor:
     """E·Σₑ fₑ·Pₑ over the last dimension, where f is the share of `counts`."""
-    return counts.shape[-1] * (counts * probabilities).sum(-1) / counts.sum(-1).clamp(min=1)
+    counts = counts.to(probabilities.dtype)  # scaling these keeps two steps out of the backward pass
+    return (counts / counts.mean(-1, keepdim=True).clamp(min=1e-20) * probabilities).sum(-1)
 
 
 def _balance_by_sequence(scores: Scores, ids: Tensor, num_experts: int) -> Tensor:
@@ -197,7 +198,7 @@ class ZLoss(Loss):
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         # log Σ exp z is any logit less its log-probability, and the largest cancels least. `logsumexp` is nine kernels.
         top, where = scores.logits.max(-1, keepdim=True)
-        return scores.mean((top - scores.logits.log_softmax(-1).gather(-1, where)).square())[0]
+        return scores.mean((top - scores.logits.log_softmax(-1).gather(-1, where)).square()).squeeze(0)
 
 
 def _cv_squared(totals: Tensor) -> Tensor:

@@ -65,8 +65,9 @@ class Scores:
             sums = self.total(torch.cat([self.real(per_token).sum(0).double(), self.num_real[None]]))
             dtype = per_token.dtype if per_token.is_floating_point() else torch.float32
             return (sums[:-1] / sums[-1].clamp(min=1)).to(dtype)
-        count = max(len(per_token), 1) if self.mask is None else self.mask.sum().clamp(min=1)
-        return self.real(per_token).sum(0) / count
+        if self.mask is None and len(per_token) and per_token.is_floating_point():
+            return per_token.mean(0)
+        return self.real(per_token).sum(0) / self.num_real.clamp(min=1)
 
     def count(self, counter: Counter, amount: Tensor) -> None:
         """Add `amount` to `counter` when a backward pass of training reaches this batch's routing."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moelab import gates
+from moelab.lab.bench import timing
 from moelab.lab.bench.cases import Case, Inputs
 from moelab.lab.bench.passes import reference, results
 from moelab.lab.bench.race import Entry, raced
@@ -53,6 +54,7 @@ def whole_layer_rows(case: Case, device: torch.device) -> Iterator[Row]:
         with torch.set_grad_enabled(grad is not None):  # as in the timed call, whose kernels may round otherwise
             routing = layer.gate(inputs.x.detach().requires_grad_(grad is not None))
         inputs = inputs._replace(experts=routing.experts, weights=routing.weights.detach())
+        del routing  # its autograd nodes would tie a capture to this stream
         expected = _of_the_experts(reference(inputs, grad))
         calls = {OWN: partial(results, fused_moe, inputs, grad), WHOLE: partial(_results, layer, inputs.x, grad)}
         entries = []
@@ -60,4 +62,9 @@ def whole_layer_rows(case: Case, device: torch.device) -> Iterator[Row]:
             error = checked(f"{contender} on {case.shape}", _of_the_experts(call()), expected)
             row = {"pass": name, "contender": contender, "mode": "eager", "error": error}
             entries.append(Entry(row, call, flops=times * case.flops))
+            if device.type == "cuda":  # a slow host can take longer to launch the layer than the card to run it
+                replay, outputs = timing.captured(call)
+                replay()
+                error = checked(f"{contender} on {case.shape} in a graph", _of_the_experts(outputs), expected)
+                entries.append(Entry(row | {"mode": "graph", "error": error}, replay, flops=times * case.flops))
         yield from raced(entries, 2 / 3 * case.seconds, device)

@@ -1,6 +1,7 @@
 """The speed and memory that moelab aims at on Hopper, beside what a run measured."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,9 +79,11 @@ def _overheads(loads: Record, whole: Record) -> Iterator[_Target]:
             _pick(timed_rows(loads), contender=OWN, pass_=name, load=load) for load in ("skewed", "balanced")
         )
         yield _Target(f"skewed load, {words}: time over a balanced one", _ratio(skewed, even), 1.05)
-    for name, words in PASSES.items():
-        layer, alone = (_pick(timed_rows(whole), contender=contender, pass_=name) for contender in (WHOLE, OWN))
-        yield _Target(f"whole layer, {words}: time over fused_moe", _ratio(layer, alone), 1.08)
+    rows = timed_rows(whole)
+    for (name, words), mode in product(PASSES.items(), rows["mode"].unique()):
+        layer, alone = (_pick(rows, contender=contender, pass_=name, mode=mode) for contender in (WHOLE, OWN))
+        claim = f"whole layer, {words}{', graph' * (mode == 'graph')}: time over fused_moe"
+        yield _Target(claim, _ratio(layer, alone), 1.08)
 
 
 def _growth(record: Record) -> Iterator[_Target]:
