@@ -15,6 +15,6 @@ __all__ = ["MoE", "MoEOutput", "Routing", "check_gate", "gates", "ops", "quantiz
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name != "parallel":  # loaded at first use, since its imports take a second
+    if name not in ("hf", "parallel", "traces"):  # loaded at first use: their imports are slow, or of an extra
         raise AttributeError(f"module 'moelab' has no attribute {name!r}")
-    return import_module("moelab.parallel")
+    return import_module(f"moelab.{name}")
