@@ -40,6 +40,7 @@ class Study:
         self._cache = self.folder.parent / "cache"
         self._environment: dict[str, Any] = {}
         self._claims: dict[str, dict[str, Any]] = {}
+        self._pictures: list[str] = []
         if measure:
             (self.folder / CLAIMS).unlink(missing_ok=True)  # it marks a finished run
 
@@ -117,14 +118,24 @@ class Study:
     def save(self, name: str, figure: Figure) -> Figure:
         with atomic(self.folder / f"{name}.png") as scratch:
             figure.savefig(scratch, format="png", dpi=130)
+        self._pictures.append(name)
         plt.close(figure)  # the cell shows the returned figure, once
         return figure
 
-    def require(self, claim: str, holds: bool, evidence: str) -> None:
+    def require(self, claim: str, holds: bool, evidence: str, *, paper: str = "", picture: str = "") -> None:
         """A mechanism: `finish` fails unless it holds."""
-        self.report(claim, "holds" if holds else "FAILED", evidence)
+        self.report(claim, "holds" if holds else "FAILED", evidence, paper=paper, picture=picture)
 
-    def compare(self, claim: str, lower: pd.Series, higher: pd.Series | float, *, tie: float = 0.0) -> None:
+    def compare(
+        self,
+        claim: str,
+        lower: pd.Series,
+        higher: pd.Series | float,
+        *,
+        tie: float = 0.0,
+        paper: str = "",
+        picture: str = "",
+    ) -> None:
         """A quality claim, that `lower` is below `higher`, judged by their differences seed by seed.
 
         Means that differ by less than the share `tie` are a tie.
@@ -132,16 +143,22 @@ class Study:
         difference = interval(lower - higher)
         evidence = f"{lower.name} {lower.mean():.3f} against {np.mean(higher):.3f}, a difference of {difference}"
         outcome = "a tie" if abs(difference.mean) < tie * np.mean(higher) else verdict(difference)
-        self.report(claim, outcome, f"{evidence} over {len(lower)} seeds")
+        self.report(claim, outcome, f"{evidence} over {len(lower)} seeds", paper=paper, picture=picture)
 
-    def report(self, claim: str, outcome: str, evidence: str) -> None:
-        """Record an outcome. A smoke run is too short to have one."""
+    def report(self, claim: str, outcome: str, evidence: str, *, paper: str = "", picture: str = "") -> None:
+        """Record an outcome. A smoke run is too short to have one.
+
+        `paper` is the published figure with its source, or the project's own target. `picture` is a name given to `save`.
+        """
         outcome = "not judged" if self.profile.name == "smoke" else outcome
-        self._claims[claim] = {"claim": claim, "verdict": outcome, "evidence": evidence}
+        self._claims[claim] = dict(claim=claim, verdict=outcome, evidence=evidence, paper=paper, picture=picture)
 
     def finish(self) -> None:
         """Print and save the claims, and raise if a mechanism failed."""
         claims = list(self._claims.values())
+        for claim in claims:
+            if claim["picture"] and claim["picture"] not in self._pictures:
+                raise ValueError("the claim {claim!r} names the picture {picture!r}, which was not saved".format(**claim))
         for claim in claims:
             print("{claim}\n    {verdict}: {evidence}".format(**claim))
         save_json(
