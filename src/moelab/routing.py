@@ -7,7 +7,7 @@ Route t·K + k is token t's k-th choice.
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -99,6 +99,13 @@ class Topology(NamedTuple):
     by_column: Tensor
     rows_by_column: Tensor
     column_offsets: Tensor
+
+    @classmethod
+    def empty(cls, ends: Tensor, height: int, span: int) -> Self:
+        """Unwritten lists for `height` block rows of `span` blocks, and as many experts as `ends` has."""
+        bound = height * span
+        lengths = bound, bound, height + 1, bound, bound, ends.shape[0] * span + 1
+        return cls(*(ends.new_empty(length, dtype=torch.int32) for length in lengths))
 
     def sizes(self) -> tuple[int, int, int]:
         """Its block rows, of which there must be one; the blocks in each; and its experts."""

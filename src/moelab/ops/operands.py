@@ -9,7 +9,7 @@ from moelab.checks import check_count, check_tensor
 from moelab.kernels.activations import find_activation
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_MAX_ROUTES = 2**30
+MAX_ROWS = 2**30  # routes or rows of one call: the kernels number them in int32
 _RANKS = {"x": 2, "w1": 3, "w2": 3, "experts": 2, "weights": 2, "b1": 2, "b2": 2}
 _KINDS: dict[str, tuple[torch.dtype, ...]] = {"experts": (torch.int32, torch.int64)}
 
@@ -91,8 +91,8 @@ def check_shapes(
                 f"{name} must be [{letters}] = {list(shape)}, got {list(tensor.shape)} "
                 f"(x is {list(x.shape)}, w2 is {list(w2.shape)}, activation is {activation!r})"
             )
-    if num_tokens * top_k > _MAX_ROUTES:
-        raise ValueError(f"one call takes at most {_MAX_ROUTES} routes, got {num_tokens} × {top_k}")
+    if num_tokens * top_k > MAX_ROWS:
+        raise ValueError(f"one call takes at most {MAX_ROWS} routes, got {num_tokens} × {top_k}")
     return given
 
 

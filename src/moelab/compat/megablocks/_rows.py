@@ -6,9 +6,8 @@ from torch import Tensor
 from moelab.checks import check_count, check_tensor
 from moelab.compat.megablocks._arguments import as_ends, as_int32, check_kind
 from moelab.ops import sparse
-from moelab.ops.operands import FLOATS
+from moelab.ops.operands import FLOATS, MAX_ROWS
 from moelab.ops.sparse import row_passes
-from moelab.ops.sparse.arguments import MAX_ROWS
 from moelab.ops.sparse.placement import Placement
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moelab.kernels.reference import balancing, dispatch, indices, router
+from moelab.routing import Topology
 
 _LIBRARY = torch.library.Library("moelab", "FRAGMENT")
 _SIX = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
@@ -57,8 +58,7 @@ def sum_bins(values: Tensor, ends: Tensor) -> Tensor:
 
 @_operator(indices.topology, f"(Tensor ends, int block, SymInt height, SymInt width) -> {_SIX}")
 def topology(ends: Tensor, block: int, height: int, width: int) -> tuple[Tensor, ...]:
-    bound = height * width
-    return tuple(_ints(ends, n) for n in (bound, bound, height + 1, bound, bound, ends.shape[0] * width + 1))
+    return tuple(Topology.empty(ends, height, width))
 
 
 @_operator(dispatch.blocked_plan, f"(Tensor experts, SymInt num_experts, SymInt num_rows, int height) -> {_SIX}")

@@ -133,3 +133,12 @@ def grouped_order(index: int, down: int, across: int, GROUP: tl.constexpr) -> "A
     height = tl.minimum(down - top, GROUP)
     within = index - top * across
     return top + within % height, within // height
+
+
+@triton.jit
+def add_bias(piece: tl.tensor, bias: tl.tensor, vector: tl.tensor, column: int, width: int) -> tl.tensor:
+    """Add `bias[vector, column:]` to each row of `piece`, if there is a bias."""
+    if bias is not None:
+        columns = column + tl.arange(0, piece.shape[1])
+        piece += tl.load(bias + vector.to(tl.int64) * width + columns, columns < width, other=0.0)[None, :]
+    return piece

@@ -77,6 +77,25 @@ def _place_kernel(
     tl.store(rows + route, tl.where(placed & (keys < num_experts), row, -1), real)
 
 
+@triton.jit
+def list_blocks(
+    start: tl.tensor, stop: tl.tensor, height: int, blocks: tl.tensor, num_blocks: tl.tensor, BLOCKS: tl.constexpr
+) -> None:
+    """Write this program's entries of a `BlockedPlan`'s list, for experts whose rows run from `start` to `stop`."""
+    expert, owned = tl.arange(0, start.shape[0]), tl.cdiv(stop - start, height)
+    total = tl.sum(owned)
+    if tl.program_id(0) == 0:
+        tl.store(num_blocks, total)
+
+    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
+    nth = block[:, None] - (tl.cumsum(owned, 0) - owned)[None, :]
+    mine = (nth >= 0) & (nth < owned[None, :])
+    entry, exists = blocks + 3 * block, block < total
+    tl.store(entry, tl.sum(tl.where(mine, expert[None, :], 0), 1), exists)
+    tl.store(entry + 1, tl.sum(tl.where(mine, start[None, :] + nth * height, 0), 1), exists)
+    tl.store(entry + 2, tl.sum(tl.where(mine, stop[None, :], 0), 1), exists)
+
+
 @triton.jit(do_not_specialize=["num_chunks", "num_rows", "num_experts", "height"])
 def _schedule_kernel(
     ends: tl.tensor,
@@ -94,19 +113,9 @@ def _schedule_kernel(
     last = ends + expert.to(tl.int64) * num_chunks - 1
     start = tl.minimum(tl.load(last, (expert > 0) & (expert <= num_experts), other=0), num_rows)
     stop = tl.minimum(tl.load(last + num_chunks, expert < num_experts, other=0), num_rows)
-    owned = tl.where(expert < num_experts, tl.cdiv(stop - start, height), 0)
-    total = tl.sum(owned)
     if tl.program_id(0) == 0:
         tl.store(offsets + expert, start, expert <= num_experts)
-        tl.store(num_blocks, total)
-
-    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
-    nth = block[:, None] - (tl.cumsum(owned, 0) - owned)[None, :]
-    mine = (nth >= 0) & (nth < owned[None, :])
-    entry, exists = blocks + 3 * block, block < total
-    tl.store(entry, tl.sum(tl.where(mine, expert[None, :], 0), 1), exists)
-    tl.store(entry + 1, tl.sum(tl.where(mine, start[None, :] + nth * height, 0), 1), exists)
-    tl.store(entry + 2, tl.sum(tl.where(mine, stop[None, :], 0), 1), exists)
+    list_blocks(start, tl.where(expert < num_experts, stop, start), height, blocks, num_blocks, BLOCKS)
 
 
 def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> BlockedPlan:

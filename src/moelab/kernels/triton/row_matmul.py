@@ -17,6 +17,7 @@ from moelab.kernels.triton import tiles
 from moelab.kernels.triton.activations import activate
 from moelab.kernels.triton.operands import (
     Operand,
+    add_bias,
     gather_rows,
     grouped_order,
     load_index,
@@ -78,15 +79,6 @@ def _multiply(
 
 
 @triton.jit
-def _add_bias(piece: tl.tensor, bias: tl.tensor, vector: tl.tensor, column: int, width: int) -> tl.tensor:
-    """Add `bias[vector, column:]` to each row of `piece`, if there is a bias."""
-    if bias is not None:
-        columns = column + tl.arange(0, piece.shape[1])
-        piece += tl.load(bias + vector.to(tl.int64) * width + columns, columns < width, other=0.0)[None, :]
-    return piece
-
-
-@triton.jit
 def _matmul_kernel(
     source: "Operand",
     tokens: tl.tensor,
@@ -108,7 +100,7 @@ def _matmul_kernel(
         pieces = slices(total, TILE.slice)
         for i in tl.static_range(len(pieces)):
             at = column + i * TILE.slice
-            store_rows(out, first, stop, at, _add_bias(pieces[i], bias, expert, at, width))
+            store_rows(out, first, stop, at, add_bias(pieces[i], bias, expert, at, width))
 
 
 @triton.jit
@@ -138,12 +130,12 @@ def _up_project_kernel(
         pieces = slices(total, TILE.slice)
         for i in tl.static_range(COUNT):
             at = column + i * TILE.slice
-            gate = _add_bias(pieces[i], b1, PARTS * expert, at, width)
+            gate = add_bias(pieces[i], b1, PARTS * expert, at, width)
             if pre_gate is not None:
                 store_rows(pre_gate, first, stop, at, gate)
             value, _ = activate(gate, FUNCTION)
             if PARTS == 2:
-                up = _add_bias(pieces[COUNT + i], b1, 2 * expert + 1, at, width)
+                up = add_bias(pieces[COUNT + i], b1, 2 * expert + 1, at, width)
                 if pre_up is not None:
                     store_rows(pre_up, first, stop, at, up)
                 value *= up

@@ -7,7 +7,6 @@ from moelab.checks import check_choice, check_count, check_tensor
 from moelab.ops.operands import FLOATS
 
 BLOCK_SIZES = (64, 128)
-MAX_ROWS = 2**30
 
 
 def check_size(name: str, size: int) -> None:

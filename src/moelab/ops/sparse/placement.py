@@ -7,9 +7,9 @@ from torch import Tensor
 
 from moelab.checks import check_ids
 from moelab.ops.backends import check_backend
-from moelab.ops.operands import count_rows
+from moelab.ops.operands import MAX_ROWS, count_rows
 from moelab.ops.sparse import row_passes
-from moelab.ops.sparse.arguments import MAX_ROWS, check_block_size, check_floats, check_size
+from moelab.ops.sparse.arguments import check_block_size, check_floats, check_size
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,7 @@ def topology(ends: Tensor, block: int, height: int, span: int, backend: str) -> 
 
 @topology.register_fake
 def _(ends: Tensor, block: int, height: int, span: int, backend: str) -> list[Tensor]:
-    blocks = height * span
-    return [ends.new_empty(size) for size in (blocks, blocks, height + 1, blocks, blocks, ends.shape[0] * span + 1)]
+    return list(Topology.empty(ends, height, span))
 
 
 def _run(product: str, backend: str, first: Tensor, *rest: Any) -> Tensor:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.triton.operands import Operand, grouped_order, row_operand, slices, store_rows
+from moelab.kernels.triton.operands import Operand, add_bias, grouped_order, row_operand, slices, store_rows
 from moelab.kernels.triton.sparse import tiles
 from moelab.kernels.triton.sparse.operands import (
     load_dense,
@@ -68,10 +68,8 @@ def _by_row_kernel(
         for band in tl.static_range(BANDS):
             pieces = slices(bottom if band else top, TILE.slice)
             for i in tl.static_range(len(pieces)):
-                at, piece = column + i * TILE.slice, pieces[i]
-                if bias is not None:
-                    columns = at + tl.arange(0, TILE.slice)
-                    piece += tl.load(bias + expert.to(tl.int64) * width + columns, columns < width, other=0.0)[None, :]
+                at = column + i * TILE.slice
+                piece = add_bias(pieces[i], bias, expert, at, width)
                 if SPARSE_OUT:
                     store_sparse(out, row, stop, at, piece, BLOCK)
                 else:

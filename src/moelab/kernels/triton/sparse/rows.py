@@ -1,11 +1,11 @@
 """Gathers and scatters. Each program writes values of its own, so a scatter too is a gather and repeats bit for bit."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from moelab.kernels.triton.combine import sum_rows
 
 _VALUES = 2048  # that one program writes, or reads at a time
 _ROWS = 256  # that one program places
@@ -41,14 +41,6 @@ def _place_rows_kernel(
 
 
 @triton.jit
-def _own_piece(width: int, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> "Any":
-    """The rows [HEIGHT, 1] and columns [1, WIDTH] that this program writes."""
-    across = tl.cdiv(width, WIDTH)
-    row = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    return row, tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-
-
-@triton.jit
 def _pick(
     source: tl.tensor, index: tl.tensor, column: tl.tensor, width: int, weights: tl.tensor, route: tl.tensor
 ) -> tl.tensor:
@@ -71,31 +63,12 @@ def _gather_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    row, column = _own_piece(width, HEIGHT, WIDTH)
+    across = tl.cdiv(width, WIDTH)
+    row = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
     route = tl.load(routes + row, row < num_rows, other=-1)
     picked = _pick(x, tl.where(route < 0, -1, route // top_k), column, width, weights, route)
     tl.store(out + row.to(tl.int64) * width + column, picked, (row < num_rows) & (column < width))
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def _scatter_kernel(
-    source: tl.tensor,
-    weights: tl.tensor,
-    rows: tl.tensor,
-    out: tl.tensor,
-    num_tokens: int,
-    width: int,
-    TOP_K: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    token, column = _own_piece(width, HEIGHT, WIDTH)
-    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for slot in range(TOP_K):
-        route = token * TOP_K + slot
-        row = tl.load(rows + route, token < num_tokens, other=-1)
-        total += _pick(source, row, column, width, weights, route).to(tl.float32)
-    tl.store(out + token.to(tl.int64) * width + column, total, (token < num_tokens) & (column < width))
 
 
 @triton.jit(do_not_specialize=["num_routes", "top_k"])
@@ -126,11 +99,6 @@ def _piece(width: int) -> tuple[int, int]:
     return _VALUES // columns, columns
 
 
-def _grid(out: Tensor) -> tuple[int]:
-    rows, columns = _piece(out.shape[1])
-    return (triton.cdiv(len(out), rows) * triton.cdiv(out.shape[1], columns),)
-
-
 def place(order: Tensor, ends: Tensor, room_ends: Tensor, num_rows: int, num_routes: int) -> tuple[Tensor, Tensor]:
     routes, rows = order.new_empty(num_rows), order.new_full((num_routes,), -1)
     sizes = len(order), len(ends), len(ends).bit_length(), num_rows, num_routes
@@ -139,15 +107,14 @@ def place(order: Tensor, ends: Tensor, room_ends: Tensor, num_rows: int, num_rou
 
 
 def gather(x: Tensor, weights: Tensor | None, routes: Tensor, top_k: int) -> Tensor:
-    out = x.new_empty(len(routes), x.shape[1])
-    _gather_kernel[_grid(out)](x, weights, routes, out, *out.shape, top_k, *_piece(x.shape[1]))
+    out, (height, width) = x.new_empty(len(routes), x.shape[1]), _piece(x.shape[1])
+    grid = triton.cdiv(len(out), height) * triton.cdiv(x.shape[1], width)
+    _gather_kernel[(grid,)](x, weights, routes, out, *out.shape, top_k, height, width)
     return out
 
 
 def scatter(source: Tensor, weights: Tensor | None, rows: Tensor) -> Tensor:
-    out = source.new_empty(len(rows), source.shape[1])
-    _scatter_kernel[_grid(out)](source, weights, rows, out, *out.shape, rows.shape[1], *_piece(source.shape[1]))
-    return out
+    return sum_rows(source, weights, rows, rounded=True)
 
 
 def route_dots(x: Tensor, source: Tensor, rows: Tensor) -> Tensor:

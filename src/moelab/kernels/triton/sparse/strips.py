@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moelab.kernels.triton.plan import list_blocks
 from moelab.routing import Topology
 
 _STRIPS = 16  # that one program lists
@@ -32,19 +33,7 @@ def _list_strips_kernel(
     expert = tl.arange(0, BINS)
     start = first_row(column_offsets, tl.minimum(expert, num_experts), span, BLOCK)
     stop = first_row(column_offsets, tl.minimum(expert + 1, num_experts), span, BLOCK)
-    owned = tl.cdiv(stop - start, HEIGHT)
-    total = tl.sum(owned)
-    if tl.program_id(0) == 0:
-        tl.store(num_strips, total)
-
-    strip = tl.program_id(0) * STRIPS + tl.arange(0, STRIPS)
-    before = tl.cumsum(owned, 0)[None, :] <= strip[:, None]
-    owner = tl.minimum(tl.sum(before.to(tl.int32), 1), num_experts - 1)
-    nth = strip - tl.sum(tl.where(before, owned[None, :], 0), 1)
-    entry, exists = strips + 3 * strip, strip < total
-    tl.store(entry, owner, exists)
-    tl.store(entry + 1, first_row(column_offsets, owner, span, BLOCK) + nth * HEIGHT, exists)
-    tl.store(entry + 2, first_row(column_offsets, owner + 1, span, BLOCK), exists)
+    list_blocks(start, stop, HEIGHT, strips, num_strips, STRIPS)
 
 
 @triton.jit(do_not_specialize=["height", "span"])
