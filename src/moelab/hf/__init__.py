@@ -1,0 +1,1 @@
+"""moelab in transformers models. It needs the extra `hf`."""
