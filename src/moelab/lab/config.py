@@ -38,6 +38,7 @@ class Config:
     context: int = 64
     batch: int = 16
     accumulation: int = 1
+    single_domain: bool = False
     steps: int = 300
     learning_rate: float = 6e-3
     eval_windows: int = 512
@@ -52,7 +53,8 @@ class Config:
         for name in ("num_experts", "traffic_ranks"):
             check_count(name, getattr(self, name))
         check_count("seed", self.seed, minimum=0, maximum=2**32 - 1)
-        for name, kind in (("dense", bool), ("keep_routes", bool), ("cuda_graph", bool), ("gate_options", Mapping)):
+        flags = dict.fromkeys(("dense", "single_domain", "keep_routes", "cuda_graph"), bool)
+        for name, kind in (*flags.items(), ("gate_options", Mapping)):
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be a {kind.__name__}, got {getattr(self, name)!r}")
         if isinstance(self.gate, nn.Module) or not (isinstance(self.gate, str) or callable(self.gate)):

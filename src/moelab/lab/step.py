@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moelab.gates.state import update_gates
 from moelab.lab import capture
+from moelab.lab.batches import Windows, draw
 from moelab.lab.config import Config
 from moelab.lab.counts import Routes
 from moelab.lab.devices import autocast, compute_dtype
@@ -43,7 +44,7 @@ class Stepper:
 
     rank = 0
 
-    def __init__(self, config: Config, model: LanguageModel, windows: np.ndarray, device: torch.device) -> None:
+    def __init__(self, config: Config, model: LanguageModel, windows: Windows, device: torch.device) -> None:
         self.config, self.model, self.windows, self.device = config, model, windows, device
         on_gpu = device.type == "cuda"
         decayed: list[Tensor] = [parameter for parameter in model.parameters() if parameter.dim() > 1]
@@ -64,7 +65,7 @@ class Stepper:
 
     def __call__(self, step: int) -> Observed:
         random = np.random.default_rng([self.config.seed, step])
-        batch = self.windows[random.integers(len(self.windows), size=self.config.batch)]
+        batch = draw(self.windows, self.config, random)
         self.batch.copy_(torch.from_numpy(batch.astype(np.int64)), non_blocking=True)
         self.generator.manual_seed(int(random.integers(2**63)) + self.rank)
         for group in self.optimizer.param_groups:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 
 from moelab.lab import checkpoint as checkpoints
+from moelab.lab.batches import training_windows
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.counts import count
@@ -21,6 +22,7 @@ from moelab.lab.quantization import check_schemes, evaluate_quantized
 from moelab.lab.step import Stepper
 
 _RECORDS = 40  # points in a run's history, after the first step's
+Watch = Callable[[int, LanguageModel], None]
 
 
 class _Schedule(NamedTuple):
@@ -42,6 +44,7 @@ def train(
     progress: bool = True,
     schemes: Sequence[str] = (),
     expert_ranks: int | None = None,
+    watch: Watch | None = None,
 ) -> dict[str, Any]:
     """Train a model and return the run's record (docs/formats.md).
 
@@ -49,10 +52,12 @@ def train(
     If it exists, training goes on from it to the result of an unbroken run.
     The trained model is also scored with its experts quantised by each of `schemes`.
     With `expert_ranks`, all ranks of torch.distributed train together, and so many share out the experts.
+    `watch(step, model)` is called after each step, from 1, and before that step's checkpoint. It must leave the
+    model as it finds it, and its time counts in `step_ms`.
     """
     check_schemes(schemes, config, find_device(device))
     device, path = find_device(device), None if checkpoint is None else Path(checkpoint)
-    windows, held_out = corpus.windows("train", config.context), corpus.windows("held_out", config.context)
+    windows, held_out = training_windows(corpus, config), corpus.windows("held_out", config.context)
     gate_code = config.gate_code()
     model = LanguageModel(config, corpus.vocab_size).to(device)
     run: dict[str, Any] = {
@@ -78,7 +83,7 @@ def train(
         # After the first step too: an unwritable folder should fail now, not in a minute.
         schedule = _Schedule(path, checkpoint_seconds, (1, config.steps) if keep_model else ()) if path else None
         with tqdm(initial=start, total=config.steps, unit="step", disable=not progress or stepper.rank > 0) as bar:
-            _loop(stepper, run, start, schedule, bar)
+            _loop(stepper, run, start, schedule, bar, watch)
         model = stepper.whole_model()
         run["held_out"] = evaluate(model, held_out, config)
         _check_finite(run["held_out"]["loss"], config.steps)
@@ -89,7 +94,9 @@ def train(
     return run
 
 
-def _loop(stepper: Stepper, run: dict[str, Any], start: int, schedule: _Schedule | None, bar: tqdm) -> None:
+def _loop(
+    stepper: Stepper, run: dict[str, Any], start: int, schedule: _Schedule | None, bar: tqdm, watch: Watch | None
+) -> None:
     steps = stepper.config.steps
     recorded = {1} | {math.ceil(steps * point / _RECORDS) for point in range(1, _RECORDS + 1)}
     timed_step, timed_at, saved_at = start, time.perf_counter(), time.perf_counter()
@@ -108,6 +115,8 @@ def _loop(stepper: Stepper, run: dict[str, Any], start: int, schedule: _Schedule
             run["history"].append({"step": step, "loss": loss, "aux_loss": aux_loss, **counts})
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             timed_step, timed_at = step, time.perf_counter()
+        if watch:
+            watch(step, stepper.model)
         if schedule and (
             step in schedule.steps or stepper.share(time.perf_counter() - saved_at)[0] >= schedule.seconds
         ):

@@ -7,8 +7,7 @@ The merges are learnt here, because `tokenizers` 1.0 has no trainers; the librar
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
 from operator import add
 from typing import Any
 
@@ -57,10 +56,14 @@ def learn(sample: Iterable[bytes], vocab_size: int) -> list[tuple[str, str]]:
     return merges
 
 
+def spell(merges: Iterable[Sequence[str]]) -> list[str]:
+    """Each id's bytes, as Latin-1."""
+    return [*map(chr, range(256)), *map("".join, merges)]
+
+
 def encoder(merges: list[tuple[str, str]]) -> Callable[[bytes], list[int]]:
     """Return a function from text to ids, in which merge `i` makes id `256 + i`."""
-    spellings = chain(map(chr, range(256)), map("".join, merges))
-    tokenizer = Tokenizer(models.BPE({spelling: id for id, spelling in enumerate(spellings)}, merges))
+    tokenizer = Tokenizer(models.BPE({spelling: id for id, spelling in enumerate(spell(merges))}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD), "isolated")
     # From 1.0 on, only a compiled tokenizer encodes.
     ready: Any = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

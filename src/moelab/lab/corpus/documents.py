@@ -43,16 +43,19 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def read(source: Path, files: list[Path], field: str) -> Iterator[Document]:
-    """Yield the documents of `files`, found at `source`. A folder's empty and binary files are skipped."""
+    """Yield the documents of `files`, found at `source`. A folder's empty and binary files are skipped.
+
+    A file's domain is the subfolder of `source` that it lies under, if any.
+    """
     skipped = []
     for path in files:
-        empty = True
+        empty, domain = True, "".join(path.relative_to(source).parent.parts[:1])
         try:
             for text in _texts(path, field):
                 pieces = clean(unicodedata.normalize("NFC", piece) for piece in text)
                 if first := next(pieces, ""):
                     empty = False
-                    yield Document(chain([first], pieces), _is_held_out(first))
+                    yield Document(chain([first], pieces), _is_held_out(first), domain)
         except NotTextError:
             if path == source or _suffix(path) in (".txt", ".md", ".json", ".jsonl", ".ndjson"):
                 raise

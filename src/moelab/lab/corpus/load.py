@@ -12,7 +12,7 @@ from moelab.lab.corpus import default, documents, tokens
 from moelab.lab.corpus.split import Document
 
 # Part of every cache key: raise it with any change that alters the tokens or their files.
-RECIPE = 1
+RECIPE = 2
 
 
 def cache_dir() -> Path:
@@ -35,7 +35,7 @@ def load_corpus(source: str | Path | None = None, *, vocab_size: int = 256, text
         return _cached(default.NAME, default.SHA256, default.read(cache), vocab_size, cache)
     path = Path(source).expanduser()
     files = documents.find(path, exclude=cache)
-    identity = [text_field, *map(_version, files)]
+    identity = [text_field, str(path.absolute()), *map(_version, files)]  # the domains depend on the path
     name = path.resolve().name if path.name in ("", "..") else path.name
     return _cached(name, identity, documents.read(path, files, text_field), vocab_size, cache)
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from moelab.lab.corpus import bpe
-from moelab.lab.corpus.split import Document, split
+from moelab.lab.corpus.split import Document, Stretch, split
 from moelab.storage import atomic
 
 SPLITS = ("train", "held_out")
@@ -42,6 +42,23 @@ class Corpus:
     def held_out(self) -> np.memmap:
         return np.memmap(self.folder / "held_out.bin", _dtype(self.vocab_size), mode="r")
 
+    @cached_property
+    def domains(self) -> tuple[str, ...]:
+        """The kinds of text, in order of name."""
+        return tuple(sorted({domain for side in self._manifest["stretches"].values() for domain, _ in side} - {""}))
+
+    @cached_property
+    def _manifest(self) -> dict[str, Any]:
+        return json.loads((self.folder / "manifest.json").read_bytes())
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        return bpe.spell(self._manifest["merges"])
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, with U+FFFD for a character that they cut."""
+        return "".join(self._spellings[id] for id in ids).encode("latin-1").decode(errors="replace")
+
     def windows(self, split: Literal["train", "held_out"], length: int) -> np.ndarray:
         """A read-only [n, length + 1] view at stride `length`: inputs [:, :-1], targets [:, 1:]."""
         if split not in SPLITS:
@@ -56,6 +73,28 @@ class Corpus:
                 "add text or shorten the sequences"
             )
         return sliding_window_view(tokens, length + 1)[::length]
+
+    def windows_by_domain(self, split: Literal["train", "held_out"], length: int) -> dict[str, np.ndarray]:
+        """For each of two or more domains, the rows of `windows(split, length)` that lie wholly within it."""
+        if len(self.domains) < 2:
+            found = f"only the domain {self.domains[0]!r}" if self.domains else "no domains"
+            raise ValueError(
+                f"{self.name} has {found}, and two or more are needed; "
+                "give a folder with a subfolder for each kind of text"
+            )
+        self.windows(split, length)
+        parts, start = {domain: [np.arange(0)] for domain in self.domains}, 0
+        for domain, end in self._manifest["stretches"][split]:
+            if domain:
+                parts[domain].append(np.arange(-(-start // length), (end - 1) // length))
+            start = end
+        rows = {domain: np.concatenate(own) for domain, own in parts.items()}
+        if empty := [domain for domain, own in rows.items() if not len(own)]:
+            raise ValueError(
+                f"the {split} split of {self.name} has no window of {length + 1} tokens in the domain {empty[0]!r}; "
+                "about one document in twenty is held out, so give each domain a hundred files or records, or more"
+            )
+        return rows
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would pickle the cached maps, and with them every token.
@@ -77,7 +116,7 @@ def prepare(name: str, vocab_size: int, folder: Path, documents: Iterable[Docume
         leftover.unlink()
     # In the cache and not in the system's temporary folder, which is often memory.
     with TemporaryFile(dir=folder.parent) as train, TemporaryFile(dir=folder.parent) as held_out:
-        split(documents, train, held_out)
+        stretches = dict(zip(SPLITS, split(documents, train, held_out), strict=True))
         merges = bpe.learn(_sample(train), vocab_size) if vocab_size > 256 else []
         encode = bpe.encoder(merges) if merges else memoryview
         digests = b""
@@ -89,12 +128,25 @@ def prepare(name: str, vocab_size: int, folder: Path, documents: Iterable[Docume
                     file.write(ids)
                     digest.update(ids)
             digests += digest.digest()
+            stretches[side] = _in_tokens(stretches[side], folder / f"{side}.bin", _dtype(vocab_size), merges)
     fingerprint = hashlib.sha256(digests).hexdigest()
     # Written last: the manifest is what says that the folder is whole.
-    manifest = {"name": name, "fingerprint": fingerprint, "sizes": _sizes(folder), "merges": merges}
+    manifest: dict[str, Any] = {"name": name, "fingerprint": fingerprint, "sizes": _sizes(folder), "merges": merges}
+    manifest["stretches"] = stretches
     with atomic(folder / "manifest.json") as scratch:
         scratch.write_text(json.dumps(manifest))
     return Corpus(name, fingerprint, vocab_size, folder)
+
+
+def _in_tokens(stretches: list[Stretch], path: Path, dtype: np.dtype, merges: list[tuple[str, str]]) -> list[Stretch]:
+    """`stretches` of bytes, as stretches of the tokens in `path`. A token belongs where its first byte does."""
+    lengths, ends = np.array([*map(len, bpe.spell(merges))]), np.array([end for _, end in stretches])
+    counts, start = np.zeros_like(ends), 0
+    with path.open("rb") as file:
+        while len(sizes := lengths[np.fromfile(file, dtype, PIECE)]):
+            counts += np.searchsorted(start + sizes.cumsum() - sizes, ends)
+            start += sizes.sum()
+    return [Stretch(domain, count) for (domain, _), count in zip(stretches, counts.tolist(), strict=True)]
 
 
 def _dtype(vocab_size: int) -> np.dtype:
