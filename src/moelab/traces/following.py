@@ -1,0 +1,233 @@
+"""Following a model's forward passes: which call a layer's tokens belong to, and what is known about them."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from moelab.layers.moe import MoE
+from moelab.traces.format import Layer
+
+_TRACKER = ModuleTracker()  # never entered: it only tells whether a backward pass is running
+
+
+@dataclass(eq=False)
+class Sequences:
+    """The rows of a batch, as long as later calls carry them on. The recorder numbers them from `first`."""
+
+    first: int | None = None
+
+
+@dataclass(eq=False)
+class Batch:
+    """What is known about the B sequences of L tokens in a call. Tensors are [B, L], and nothing changes them later.
+
+    Attributes:
+        mask: True for real tokens.
+        positions: None counts the real tokens from 0.
+        phase: None leaves it to the layer's mode.
+        copies: how many neighbouring rows stem from each of the user's sequences.
+        binding: whether a layer with other tokens than these is an error.
+        repeats: whether the mask also hides real tokens, because an earlier call had them.
+    """
+
+    shape: tuple[int, int]
+    tokens: Tensor | None = None
+    mask: Tensor | None = None
+    positions: Tensor | None = None
+    phase: str | None = None
+    sequences: Sequences = field(default_factory=Sequences)
+    copies: int = 1
+    binding: bool = False
+    repeats: bool = False
+
+
+class Visit(NamedTuple):
+    """One layer's share of one call. `mask` [T] joins the batch's and the layer's own; `tokens` are [T]."""
+
+    layer: int
+    call: int
+    batch: Batch
+    mask: Tensor | None
+    tokens: Tensor | None
+    phase: str
+
+
+class Choices(NamedTuple):
+    """A layer's decision, as in `Routing`. `chosen` is None if it is `experts`."""
+
+    experts: Tensor
+    weights: Tensor
+    chosen: Tensor | None = None
+    identity_weight: Tensor | None = None
+
+
+class Follower:
+    """Numbers the calls of a model with `MoE` layers. A subclass knows more kinds of layers and of calls.
+
+    A call begins when the model is called, and when a layer runs that has already run in this call.
+
+    Attributes:
+        layers: the layers' modules, in the model's order.
+        given: the `tokens`, `mask` and `positions` that the user gave for the next call.
+        wants_gradients: whether they were enabled when the model was called; None outside the model.
+    """
+
+    missing = "has no moelab.MoE layer; for a transformers model use moelab.hf"
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        self.model = model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+        described = ((module, self.describe(name, module)) for name, module in model.named_modules())
+        self.layers = {module: layer for module, layer in described if layer is not None}
+        if not self.layers:
+            raise ValueError(f"{type(model).__name__} {self.missing}")
+        self.given: dict[str, Any] = {}
+        self.wants_gradients: bool | None = None
+        self._numbers = {module: number for number, module in enumerate(self.layers)}
+        self._call, self._fresh = -1, True
+        self._visited: set[nn.Module] = set()
+        self._shown: Batch | None = None
+        self._batches: dict[tuple[int, int], Batch] = {}
+
+    def describe(self, name: str, module: nn.Module) -> Layer | None:
+        if not isinstance(module, MoE):
+            return None
+        return Layer(name, module.num_experts, getattr(module.gate, "identity_experts", 0))
+
+    def follow(self, hooks: ExitStack) -> None:
+        """Follow the calls until `hooks` is closed."""
+        # A graph that was compiled before the hooks came would skip them, and say nothing.
+        hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        self.follow_calls(hooks)
+
+    def follow_calls(self, hooks: ExitStack) -> None:
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if recomputing():
+                return
+            ids = next(iter((*args, *kwargs.values())), None)
+            ids = next((kwargs[name] for name in ("input_ids", "token_ids", "tokens") if name in kwargs), ids)
+            if isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64):
+                self.begin(Batch(as_sequences(ids.shape), ids.reshape(as_sequences(ids.shape)).clone()))
+            else:
+                self.begin(None)
+
+        before(hooks, self.model, begin)
+        after(hooks, self.model, lambda *_: self.end(), always=True, last=True)
+
+    def watch(self, hooks: ExitStack, see: Callable[[Visit, Choices], None]) -> None:
+        """Show `see` every decision that is no recomputation."""
+
+        def hook(module: MoE) -> Callable[..., None]:
+            def look(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+                if not recomputing():
+                    routing = output.routing
+                    chosen = None if routing.chosen is routing.experts else routing.chosen
+                    choices = Choices(routing.experts, routing.weights, chosen, routing.identity_weight)
+                    see(self.visit_moe(module, args, kwargs), choices)
+
+            return look
+
+        for module in self.layers:
+            if isinstance(module, MoE):
+                after(hooks, module, hook(module))
+
+    def begin(self, shown: Batch | None) -> None:
+        """The model is called, with arguments that show this much."""
+        self._shown, self._fresh, self.wants_gradients = shown, True, torch.is_grad_enabled()
+
+    def end(self) -> None:
+        self._shown, self._fresh, self.wants_gradients = None, True, None
+
+    def visit_moe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
+        given = dict(zip(("x", "mask"), args, strict=False)) | kwargs
+        return self.visit(module, given["x"].shape[:-1], given["x"].device, given.get("mask"), given.get("token_ids"))
+
+    def visit(
+        self,
+        module: nn.Module,
+        shape: tuple[int, ...],
+        device: torch.device,
+        mask: Tensor | None = None,
+        tokens: Tensor | None = None,
+    ) -> Visit:
+        """`module` runs on tokens of this `shape`, with its own `mask` and `tokens` of the same."""
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a CUDA graph cannot hold a trace's recording or replay; run these steps without one")
+        again = module in self._visited
+        if self._fresh or again:
+            if self._fresh or self.wants_gradients is None:
+                self._start()
+            self._call, self._fresh, self._visited = self._call + 1, False, set()
+        self._visited.add(module)
+        batch = self._batch_of(module, shape)
+        mask = None if mask is None else mask.flatten().clone()
+        if batch.mask is not None:
+            mask = batch.mask.flatten() if mask is None else mask & batch.mask.flatten().to(device)
+        tokens = batch.tokens if batch.tokens is not None or tokens is None else tokens.clone()
+        phase = batch.phase or ("training" if module.training else "prefill")
+        return Visit(
+            self._numbers[module], self._call, batch, mask, None if tokens is None else tokens.flatten(), phase
+        )
+
+    def _start(self) -> None:
+        """Add what the user gave to what the call shows."""
+        given, self.given, self._batches = self.given, {}, {}
+        if self.wants_gradients is None:
+            self._shown = None
+        for name, value in given.items():
+            shape = as_sequences(value.shape)
+            if self._shown is None or (self._shown.shape != shape and not self._shown.binding):
+                self._shown = Batch(shape)
+            if self._shown.shape != shape:
+                raise ValueError(f"the label's {name} must be {list(self._shown.shape)}, got {list(value.shape)}")
+            setattr(self._shown, name, value.reshape(shape))
+            self._shown.binding = True
+
+    def _batch_of(self, module: nn.Module, shape: tuple[int, ...]) -> Batch:
+        shown, own = self._shown, as_sequences(shape)
+        if shown is not None and (own == shown.shape or (own[0] == 1 and own[1] == math.prod(shown.shape))):
+            return shown
+        if shown is not None and shown.binding:
+            raise ValueError(
+                f"layer {self.layers[module].name!r} routes {list(shape)} tokens, "
+                f"which cannot be matched with the {list(shown.shape)} of its call"
+            )
+        return self._batches.setdefault(own, Batch(own))
+
+
+def as_sequences(shape: tuple[int, ...]) -> tuple[int, int]:
+    """(B, L) for tokens of `shape`. As for a gate, the last dimension is the sequence."""
+    *outer, length = shape or (1,)
+    return math.prod(outer), length
+
+
+def recomputing() -> bool:
+    """Both kinds of gradient checkpointing repeat the forward pass inside the backward pass."""
+    return _TRACKER.is_bw
+
+
+def before(hooks: ExitStack, module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Call `hook(args, kwargs)` before `module`. A copy of the module inherits the hook, but does not call it."""
+
+    def guarded(called: nn.Module, *rest: Any) -> Any:
+        return hook(*rest) if called is module else None
+
+    hooks.enter_context(module.register_forward_pre_hook(guarded, with_kwargs=True))
+
+
+def after(
+    hooks: ExitStack, module: nn.Module, hook: Callable[..., Any], *, always: bool = False, last: bool = False
+) -> None:
+    """As `before`, for `hook(args, kwargs, output)`: ahead of earlier hooks unless `last`, on errors too if `always`."""
+
+    def guarded(called: nn.Module, *rest: Any) -> Any:
+        return hook(*rest) if called is module else None
+
+    hooks.enter_context(module.register_forward_hook(guarded, with_kwargs=True, always_call=always, prepend=not last))

@@ -1,0 +1,141 @@
+"""The Parquet files of a trace: writing them in turn, and finding those that are whole."""
+
+import json
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from moelab.storage import atomic
+from moelab.traces.format import HEADER_KEY, PART_NAME, SCHEMA, VERSION, Layer, part_name
+
+LABELS = {"step": -1, "phase": "", "domain": ""}  # the columns whose values a header lists, and what means none
+
+
+class PartWriter:
+    """Claims one rank's share of `folder` with an empty first part, so that a trace opens however soon it is cut off."""
+
+    def __init__(self, folder: Path, layers: Sequence[Layer], rank: int, ranks: int) -> None:
+        self.folder, self.rank, self.ranks, self.number = folder, rank, ranks, 0
+        self.header = {"recording": secrets.token_hex(8), "layers": [layer._asdict() for layer in layers]}
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(other == rank or of != ranks for other, of, _ in _numbered(folder)):
+            raise FileExistsError(f"{folder} already holds a trace; record into another folder, or remove this one")
+        (folder / part_name(rank, ranks, 0)).touch(exist_ok=False)
+        self.write([])
+
+    def write(self, tables: Sequence[pa.Table], end: str | None = None) -> None:
+        """Each of `tables` is one layer's. `end` marks the last part: "finished", or the error that ended it."""
+        whole = pa.concat_tables([SCHEMA.empty_table(), *tables])
+        labels = {name: sorted(set(pc.unique(whole[name]).to_pylist()) - {none}) for name, none in LABELS.items()}
+        place = {"rank": self.rank, "ranks": self.ranks, "part": self.number, "end": end}
+        header = {"format": "moelab.trace", "version": VERSION, **self.header, **place, "labels": labels}
+        schema = SCHEMA.with_metadata({HEADER_KEY: json.dumps(header)})
+        with (
+            atomic(self.folder / part_name(self.rank, self.ranks, self.number)) as scratch,
+            pq.ParquetWriter(scratch, schema, compression="zstd", write_page_checksum=True) as file,
+        ):
+            for table in filter(len, tables):
+                file.write_table(table)
+        self.number += 1
+
+
+@dataclass(frozen=True)
+class Part:
+    """A whole part, of which only the header has been read."""
+
+    path: Path
+    rank: int
+    rows: int
+    labels: dict[str, list[Any]]
+
+    def groups(self, wanted: dict[str, list[Any]]) -> Iterator[pa.Table]:
+        """The rows whose columns have `wanted` values, a layer at a time."""
+        with _reading(self.path), pq.ParquetFile(self.path, page_checksum_verification=True) as file:
+            for number in range(file.num_row_groups):
+                if _may_hold(file.metadata.row_group(number), wanted):
+                    table = file.read_row_group(number, columns=SCHEMA.names, use_threads=False)
+                    for name, values in wanted.items():
+                        table = table.filter(pc.is_in(table[name], pa.array(values, table[name].type)))
+                    if len(table):
+                        yield table
+
+
+def find_parts(folder: Path) -> tuple[tuple[Layer, ...], list[Part], list[str]]:
+    """The layers, each rank's whole parts in order, and how each rank that did not finish was cut off."""
+    if not folder.exists():
+        raise FileNotFoundError(f"there is no trace at {folder}")
+    if not folder.is_dir():
+        raise NotADirectoryError(f"a trace is a folder of parts, but {folder} is a file")
+    paths = _numbered(folder)
+    layers, parts, cuts = None, [], []
+    for rank, ranks in sorted({key[:2] for key in paths}):
+        count, recording, end = sum(key[:2] == (rank, ranks) for key in paths), None, None
+        for number in range(count):
+            if (path := paths.get((rank, ranks, number))) is None:
+                raise ValueError(f"{folder} is damaged: {part_name(rank, ranks, number)} is missing")
+            if number == count - 1 and _is_truncated(path):
+                end = f"{path.name}, which is truncated"
+                break
+            header, rows = _header(path)
+            recording, layers, end = recording or header["recording"], layers or header["layers"], header["end"]
+            expected = {"recording": recording, "layers": layers, "rank": rank, "ranks": min(paths)[1], "part": number}
+            if odd := [key for key, value in expected.items() if header[key] != value]:
+                raise ValueError(f"{path} does not belong here: it differs in its {odd[0]!r}")
+            parts.append(Part(path, rank, rows, header["labels"]))
+        if end != "finished":
+            cuts.append(f"{f'rank {rank}' if ranks > 1 else 'it'} stops at {end or 'a part that was not its last'}")
+    if layers is None:
+        raise ValueError(f"{folder} holds no whole part of a trace")
+    return tuple(Layer(*(layer[key] for key in Layer._fields)) for layer in layers), parts, cuts
+
+
+def _numbered(folder: Path) -> dict[tuple[int, ...], Path]:
+    """The parts by rank, number of ranks and number. Other files are none of the trace's business."""
+    matches = ((PART_NAME.fullmatch(path.name), path) for path in folder.iterdir())
+    return {tuple(map(int, match.groups())): path for match, path in matches if match}
+
+
+def _is_truncated(path: Path) -> bool:
+    """A Parquet file both starts and ends with its signature."""
+    with path.open("rb") as file:
+        size = file.seek(0, 2)
+        file.seek(max(size - 4, 0))
+        return size <= 8 or file.read() != b"PAR1"
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    with _reading(path):
+        footer = pq.read_metadata(path)
+        header = json.loads((footer.metadata or {}).get(HEADER_KEY, b"null"))
+    if not isinstance(header, dict) or header.get("format") != "moelab.trace":
+        raise ValueError(f"{path} is not a moelab trace file")
+    if header.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has trace format {header.get('version')}, but this moelab reads format {VERSION}; upgrade moelab"
+        )
+    return header, footer.num_rows
+
+
+def _may_hold(group: pq.RowGroupMetaData, wanted: dict[str, list[Any]]) -> bool:
+    for column in map(group.column, range(group.num_columns)):
+        values, known = wanted.get(column.path_in_schema), column.statistics
+        if values is not None and known and known.has_min_max and not any(known.min <= v <= known.max for v in values):
+            return False
+    return True
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error

@@ -1,0 +1,160 @@
+"""Recording a model's routing as it runs."""
+
+import os
+import secrets
+import time
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from types import EllipsisType
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moelab.checks import check_choice, check_count, check_ids, check_tensor
+from moelab.traces.following import Batch, Choices, Follower, Visit
+from moelab.traces.format import PHASES
+from moelab.traces.parts import PartWriter, find_parts
+from moelab.traces.pending import Pending
+from moelab.traces.reading import Trace
+
+PART_ROUTES = 2**21
+
+
+class Recorder:
+    """Records inside its `with` block. `record` makes one.
+
+    Attributes:
+        path: the trace's folder.
+    """
+
+    def __init__(self, follower: Follower, path: str | os.PathLike[str] | None, part_routes: int) -> None:
+        check_count("part_routes", part_routes)
+        if path is None:
+            path = Path("runs", "traces", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+        self.path = Path(path).expanduser().absolute()
+        self._follower, self._part_routes = follower, part_routes
+        self._rank, self._ranks = this_rank()
+        self._pending, self._hooks = Pending(self._rank), ExitStack()
+        self._writer: PartWriter | None = None
+        self._step, self._call, self._sequences = -1, -1, 0
+        self._domain: str | list[str] = ""
+        self._phase: str | None = None
+
+    def __enter__(self) -> Self:
+        with ExitStack() as hooks:
+            self._follower.follow(hooks)
+            self._follower.watch(hooks, self._see)
+            self._writer = PartWriter(self.path, list(self._follower.layers.values()), self._rank, self._ranks)
+            self._hooks = hooks.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._hooks.close()
+        try:
+            self._write("finished" if kind is None else f"the {kind.__name__} that its block raised")
+        finally:
+            self._writer = None
+        if kind is None and self._call < 0:
+            warnings.warn(f"no layer ran, so {self.path} is empty; a CUDA graph's replay is not seen", stacklevel=2)
+
+    @property
+    def trace(self) -> Trace:
+        """What has been recorded so far."""
+        if self._pending.routes and self._writer:
+            self._write()
+        layers, parts, cuts = find_parts(self.path)
+        return Trace(self.path, layers, not cuts, parts)
+
+    def label(
+        self,
+        *,
+        step: int | EllipsisType | None = ...,
+        domain: str | Iterable[str] | EllipsisType | None = ...,
+        phase: str | EllipsisType | None = ...,
+        tokens: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> None:
+        """Label what follows. `step`, `domain` and `phase` hold until they are given again, and None clears them.
+
+        Args:
+            step: the training step.
+            domain: a name for the whole batch, or one for each sequence.
+            phase: "training", "prefill" or "decoding", in place of what the recorder would find.
+            tokens: [B, L] ids in the vocabulary, for the next call only.
+            mask: bool [B, L], True for real tokens, for the next call only.
+        """
+        if step is not ... and step is not None:
+            check_count("step", step, minimum=0, maximum=2**63 - 1)
+        if phase is not ... and phase is not None:
+            check_choice("phase", phase, PHASES)
+        if tokens is not None:
+            check_ids("tokens", tokens)
+        if mask is not None:
+            check_tensor("mask", mask)
+            if mask.dtype != torch.bool:
+                raise TypeError(f"mask must be bool, True for real tokens, got {mask.dtype}")
+        if domain is not ...:
+            self._domain = "" if domain is None else _checked_domain(domain)
+        if step is not ...:
+            self._step = -1 if step is None else int(step)
+        if phase is not ...:
+            self._phase = phase
+        given = {"tokens": tokens, "mask": mask}
+        self._follower.given |= {name: value.clone() for name, value in given.items() if value is not None}
+
+    def _see(self, visit: Visit, choices: Choices) -> None:
+        if visit.call != self._call and self._pending.routes >= self._part_routes:
+            self._write()
+        self._call = visit.call
+        visit = visit._replace(phase=self._phase or visit.phase)
+        self._pending.add(visit, choices, self._step, self._numbers(visit.batch), self._domains(visit.batch))
+
+    def _numbers(self, batch: Batch) -> np.ndarray:
+        """The ranks take numbers in turn, so that no two sequences share one."""
+        if batch.sequences.first is None:
+            batch.sequences.first = self._sequences
+            self._sequences += batch.shape[0]
+        return (batch.sequences.first + np.arange(batch.shape[0])) * self._ranks + self._rank
+
+    def _domains(self, batch: Batch) -> list[str]:
+        if isinstance(self._domain, str):
+            return [self._domain] * batch.shape[0]
+        if len(self._domain) * batch.copies != batch.shape[0]:
+            raise ValueError(
+                f"the label has {len(self._domain)} domains, but the call has {batch.shape[0] // batch.copies} sequences"
+            )
+        return [domain for domain in self._domain for _ in range(batch.copies)]
+
+    def _write(self, end: str | None = None) -> None:
+        assert self._writer is not None
+        self._writer.write(self._pending.tables(), end)
+        self._pending = Pending(self._rank)
+
+
+def record(model: nn.Module, path: str | os.PathLike[str] | None = None, *, part_routes: int = PART_ROUTES) -> Recorder:
+    """Record what every `MoE` in `model` decides inside a `with` block.
+
+    Args:
+        path: a folder that holds no trace yet; by default a new one in runs/traces. Ranks may share one.
+        part_routes: a part is written between two calls once so many slots wait, at 8 to 12 bytes each.
+    """
+    return Recorder(Follower(model), path, part_routes)
+
+
+def this_rank() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def _checked_domain(domain: Any) -> str | list[str]:
+    if isinstance(domain, str):
+        return domain
+    names = list(domain) if isinstance(domain, Iterable) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"domain must be a name, or one name for each sequence, got {domain!r}")
+    return names
