@@ -6,23 +6,29 @@ ARCHS ?=
 
 ifeq ($(origin PYTHON),command line)
 ENVIRONMENT :=
-JUPYTER :=
 else
 PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/.dev
-JUPYTER := .venv/.jupyter
 endif
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: reproduce test test-nccl lint lab publish ext env
+.PHONY: reproduce figures test test-install test-nccl lint lab publish ext env
 
 reproduce: $(ENVIRONMENT)
 	$(PYTHON) -m moelab reproduce --profile $(PROFILE) $(NOTEBOOKS)
 
+figures: $(ENVIRONMENT)
+	$(PYTHON) -m moelab figures --profile $(PROFILE) $(NOTEBOOKS)
+
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8
 	$(PYTHON) -m moelab reproduce --profile smoke
+
+# Installs moelab outside the checkout, from a wheel and from its git URL, and uses it there.
+test-install:
+	tests/install.sh wheel
+	tests/install.sh git
 
 # The tests of several ranks, with a GPU for each. Those that need more GPUs than there are skip.
 test-nccl: $(ENVIRONMENT)
@@ -35,7 +41,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m mypy
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
-lab: $(JUPYTER)
+lab: $(ENVIRONMENT)
 	$(PYTHON) -m jupyterlab $(LAB_OPTIONS)
 
 publish: $(ENVIRONMENT)
@@ -50,8 +56,4 @@ env: $(ENVIRONMENT)
 	@python3 -c "import sys; sys.exit(sys.version_info < (3, 11) and 'moelab needs Python 3.11 or newer as python3')"
 	python3 -m venv .venv
 	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
-
-.venv/.jupyter: .venv/.dev
-	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[jupyter]'
 	touch $@

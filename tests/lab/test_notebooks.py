@@ -11,17 +11,21 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
-from moelab.lab.study import notebooks
+from moelab.lab.study import notebooks, publishing
 
 ROOT = Path(__file__).parents[2]
 COMMITTED = notebooks.find_notebooks(ROOT / "notebooks")
 BODY = """
+import json
 from pathlib import Path
 folder = Path(figures, profile, NAME)
 if measure:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "data").write_text(str(12 // size))
-    (folder / "claims.json").write_text('{"format": "moelab.claims", "version": 1, "environment": {"code": "this"}}')
+    environment = {"code": "this", "device": "a card", "commit": "abc"}
+    claim = {"claim": "size is " + str(size), "verdict": "holds" if size > 0 else "FAILED", "evidence": "by sight"}
+    content = {"format": "moelab.claims", "version": 1, "environment": environment, "claims": [claim]}
+    (folder / "claims.json").write_text(json.dumps(content))
 print(1 / int((folder / "data").read_text()))
 """
 
@@ -46,7 +50,7 @@ def test_an_unknown_parameter_fails_before_anything_runs(tmp_path):
 
 
 def test_each_notebook_gets_the_parameters_it_has():
-    first, *_, last = COMMITTED[:3]
+    first, last = notebooks.find_notebooks(ROOT / "notebooks", ["01_", "03_"])
     given = notebooks.assign_parameters([first, last], {"seeds": [5], "measure": False})
     assert given == {first: {"seeds": [5], "measure": False}, last: {"measure": False}}
     with pytest.raises(TypeError, match=r"seeds must be a list, such as \[0, 1, 2\], got 3"):
@@ -62,22 +66,22 @@ def test_a_failing_notebook_fails_the_run_but_not_the_next(tmp_path):
 def test_publishing_is_whole_or_nothing(tmp_path, monkeypatch):
     notebook, figures = write(tmp_path, "01_a"), tmp_path / "figures"
     with pytest.raises(FileNotFoundError, match="has not finished at the gpu profile"):
-        notebooks.publish([notebook], figures)
+        publishing.publish([notebook], figures)
     notebooks.run_all([notebook], "gpu", figures, {"size": 6})
     with pytest.raises(ValueError, match="ran with its own size"):
-        notebooks.publish([notebook], figures)
+        publishing.publish([notebook], figures)
     notebooks.run_all([notebook], "gpu", figures, {})
     with pytest.raises(ValueError, match="the code has changed"):
-        notebooks.publish([notebook], figures)
-    monkeypatch.setattr(notebooks, "CODE", "this")
-    notebooks.publish([notebook], figures)
+        publishing.publish([notebook], figures)
+    monkeypatch.setattr(publishing, "CODE", "this")
+    publishing.publish([notebook], figures)
     published = notebook.read_text()
     assert nbformat.reads(published, 4).cells[1].outputs[0].text == "0.25\n"
     assert str(tmp_path) not in published
 
     (figures / "gpu/01_a/data").write_text("0")
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        notebooks.publish([notebook], figures)
+        publishing.publish([notebook], figures)
     assert (notebook.read_text(), (figures / "published/01_a/data").read_text()) == (published, "4")
 
 

@@ -1,28 +1,21 @@
-"""Running the notebooks, and publishing a finished GPU run."""
+"""Running the notebooks, or redrawing what they saved. Both end with the report."""
 
 import ast
 import json
-import logging
-import os
 import shutil
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import nbformat
 import papermill
-from ipykernel.kernelspec import write_kernel_spec
-from nbclient.exceptions import DeadKernelError
-from traitlets.config import Config
 
-from moelab.lab.provenance import CODE
-from moelab.lab.study.study import CLAIMS, PUBLISHED
-from moelab.storage import atomic, load_json
+from moelab.lab.config import PROFILES
+from moelab.lab.study import report
+from moelab.lab.study.claims import CLAIMS, PUBLISHED
+from moelab.lab.study.execution import Job, Outcome, execute, raise_failures
+from moelab.storage import load_json
 
-_KERNEL = "moelab-run"
+REDRAWN = "redrawn"  # holds the published run's redrawn copy, since git tracks the original
 
 
 def find_notebooks(folder: Path, wanted: Sequence[str] = ()) -> list[Path]:
@@ -51,89 +44,79 @@ def assign_parameters(notebooks: Sequence[Path], parameters: Mapping[str, Any]) 
     }
 
 
-@contextmanager
-def _own_kernel() -> Iterator[dict[str, Any]]:
-    """papermill's options for this very interpreter, whichever Python the user's "python3" kernel starts."""
-    before = os.environ.copy()
-    with TemporaryDirectory() as scratch:
-        write_kernel_spec(Path(scratch, "kernels", _KERNEL))
-        # Over TCP, ipykernel warns at every start that the link is not encrypted.
-        link = {"transport": "ipc", "ip": str(Path(scratch, "link"))} if os.name == "posix" else {}
-        os.environ["JUPYTER_PATH"] = scratch
-        try:
-            yield {"kernel_name": _KERNEL, "config": Config(KernelManager=link)}
-        finally:
-            del os.environ["JUPYTER_PATH"]
-            os.environ.update(before)
-
-
-def execute(notebook: Path, output: Path, parameters: Mapping[str, Any]) -> None:
-    """Run `notebook` into `output`, passing on what it prints."""
-    output.parent.mkdir(parents=True, exist_ok=True)
-    streams = {"progress_bar": False, "stdout_file": sys.stdout, "stderr_file": sys.stderr}
-    with _own_kernel() as kernel:
-        try:
-            papermill.execute_notebook(str(notebook), str(output), dict(parameters), **kernel, **streams)
-        except papermill.PapermillExecutionError as error:
-            raise RuntimeError(f"{notebook.name} failed with {error.ename}: {error.evalue} (see {output})") from error
-        except (KeyboardInterrupt, DeadKernelError) as error:
-            logging.getLogger("asyncio").disabled = True  # or it prints the abandoned cell's traceback
-            raise InterruptedError(f"{notebook.name} was stopped; the same command resumes it") from error
-
-
 def run_all(notebooks: Sequence[Path], profile: str, figures: Path, parameters: Mapping[str, Any]) -> None:
-    """Run each notebook into `figures`/`profile`. One that fails does not stop the others."""
+    """Run each notebook into `figures`/`profile`, and write the report there. Then raise if any failed."""
     if reserved := {"profile", "figures"} & set(parameters):
         raise ValueError(f"give {min(reserved)} as --{min(reserved)}, not as a parameter")
-    failures = []
-    for notebook, own in assign_parameters(notebooks, parameters).items():
-        print(f"\n== {notebook.name} at the {profile} profile", flush=True)
-        try:
-            execute(notebook, figures / profile / notebook.name, {"profile": profile, "figures": str(figures), **own})
-        except RuntimeError as error:
-            failures.append(str(error))
-    if failures:
-        raise RuntimeError("\n".join(failures))
-    print(f"\nFigures, data and executed notebooks are in {figures / profile}")
+    jobs = [Job(notebook, figures, profile, own) for notebook, own in assign_parameters(notebooks, parameters).items()]
+    raise_failures(_run_and_report(jobs, _published(notebooks, figures)))
 
 
-def publish(notebooks: Sequence[Path], figures: Path) -> None:
-    """Copy the notebooks' `gpu` data to `figures`/published, and show it in them. A failure changes nothing."""
-    for notebook in notebooks:
-        _check_publishable(notebook, figures / "gpu")
-    with TemporaryDirectory(dir=figures.absolute()) as scratch:
-        staged = Path(scratch, PUBLISHED)
-        for notebook in notebooks:
-            shutil.copytree(
-                figures / "gpu" / notebook.stem, staged / notebook.stem, ignore=shutil.ignore_patterns("*.png")
-            )
-            execute(notebook, staged / notebook.name, {"profile": PUBLISHED, "measure": False, "figures": scratch})
-        (figures / PUBLISHED).mkdir(exist_ok=True)
-        for notebook in notebooks:
-            if (target := figures / PUBLISHED / notebook.stem).exists():
-                target.rename(Path(scratch, notebook.stem))
-            (staged / notebook.stem).rename(target)
-            _adopt_outputs(notebook, staged / notebook.name)
+def redraw(notebooks: Sequence[Path], profile: str | None, figures: Path) -> None:
+    """Redraw the figures and the report of the run `profile`, or of every saved run, with the parameters that it had.
+
+    A run of the user's is redrawn where it is, and the published one in `figures`/redrawn.
+    """
+    published = _published(notebooks, figures)
+    folders = {PUBLISHED: published} | {name: figures / name for name in PROFILES}
+    if profile is not None and profile not in folders:
+        raise ValueError(f"unknown profile {profile!r}; choose from auto, {', '.join(folders)}")
+    saved = {
+        name: finished
+        for name, folder in folders.items()
+        if profile in (None, name)
+        and (finished := [each for each in notebooks if (folder / each.stem / CLAIMS).exists()])
+    }
+    if not saved:
+        where = folders[profile] if profile else figures
+        raise FileNotFoundError(f"{where} holds no finished run of these notebooks; run make reproduce")
+    outcomes = []
+    for name, finished in saved.items():
+        if name == PUBLISHED:
+            outcomes += _redraw_published(finished, published, figures / REDRAWN)
+            continue
+        given = {
+            each: load_json("claims", folders[name] / each.stem / CLAIMS).get("parameters", {}) for each in finished
+        }
+        jobs = [Job(notebook, figures, name, own | {"measure": False}) for notebook, own in given.items()]
+        outcomes += _run_and_report(jobs, published)
+    raise_failures(outcomes)
 
 
-def _check_publishable(notebook: Path, folder: Path) -> None:
-    claims, executed = folder / notebook.stem / CLAIMS, folder / notebook.name
-    if not (claims.exists() and executed.exists()):
-        raise FileNotFoundError(f"{notebook.name} has not finished at the gpu profile in {folder}; run make reproduce")
-    if given := set(nbformat.read(executed, 4).metadata.papermill.parameters) - {"profile", "figures"}:
-        raise ValueError(f"{executed} ran with its own {', '.join(sorted(given))}; run make reproduce")
-    if load_json("claims", claims)["environment"]["code"] != CODE:
-        raise ValueError(f"the code has changed since {executed} ran; run make reproduce")
+def stage(notebook: Path, source: Path, figures: Path) -> Job:
+    """Copy the data that `notebook` saved under `source` to `figures`/published, and return the job that draws it."""
+    target = figures / PUBLISHED / notebook.stem
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(source / notebook.stem, target, ignore=shutil.ignore_patterns("*.png"))
+    return Job(notebook, figures, PUBLISHED, {"measure": False})
 
 
-def _adopt_outputs(notebook: Path, executed: Path) -> None:
-    """Take only the outputs: papermill's metadata and its cell of parameters hold this machine's paths."""
-    content, done = nbformat.read(notebook, 4), nbformat.read(executed, 4)
-    ran = [cell for cell in done.cells if cell.cell_type == "code" and "injected-parameters" not in cell.metadata.tags]
-    cells = [cell for cell in content.cells if cell.cell_type == "code"]
-    for number, (cell, result) in enumerate(zip(cells, ran, strict=True), 1):
-        cell.outputs = [output for output in result.outputs if output.get("name") != "stderr"]
-        for counted in (cell, *(output for output in cell.outputs if "execution_count" in output)):
-            counted.execution_count = number
-    with atomic(notebook) as scratch:
-        nbformat.write(content, scratch)
+def _redraw_published(notebooks: Sequence[Path], published: Path, figures: Path) -> list[Outcome]:
+    """The original gets only the pictures that it lacks: another matplotlib would change every file."""
+    outcomes = _run_and_report([stage(notebook, published, figures) for notebook in notebooks], None)
+    for outcome in outcomes:
+        for picture in outcome.job.claims.parent.glob("*.png"):
+            if not (original := published / picture.parent.name / picture.name).exists():
+                shutil.copyfile(picture, original)
+    return outcomes
+
+
+def _published(notebooks: Sequence[Path], figures: Path) -> Path:
+    """Results that go elsewhere are still compared with the published run of the notebooks' checkout."""
+    own = figures / PUBLISHED
+    return own if own.exists() else notebooks[0].absolute().parent.parent / "figures" / PUBLISHED
+
+
+def _run_and_report(jobs: Sequence[Job], published: Path | None) -> list[Outcome]:
+    first, outcomes = jobs[0], []
+    page = first.figures / first.profile / report.PAGE
+    page.unlink(missing_ok=True)  # or a run that is killed would leave the last one's
+    try:
+        # Notebooks that share the machine would spoil each other's timings, which at smoke mean nothing.
+        for outcome in execute(jobs, side_by_side=first.profile == "smoke" or not any(job.measures for job in jobs)):
+            outcomes.append(outcome)
+    finally:
+        notebooks = find_notebooks(first.notebook.parent)
+        summary = report.write_page(page, report.of_run(notebooks, jobs, outcomes, published))
+        print(f"\n{summary}\nFigures, data and executed notebooks are in {page.parent}\nReport: {page}", flush=True)
+    return outcomes

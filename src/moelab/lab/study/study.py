@@ -16,12 +16,14 @@ from moelab.lab.bench.records import Measure, Prepare, benchmark
 from moelab.lab.config import Config, find_profile
 from moelab.lab.corpus import Corpus, load_corpus
 from moelab.lab.devices import find_device
+from moelab.lab.provenance import describe
 from moelab.lab.study import tables
+from moelab.lab.study.claims import CLAIMS, FAILED, HOLDS, NOT_JUDGED, PUBLISHED, ClaimsFailed
 from moelab.lab.study.stats import interval, verdict
 from moelab.lab.sweep import Runs, sweep
 from moelab.storage import atomic, load_json, save_json
 
-CLAIMS, PUBLISHED, SEPARATE = "claims.json", "published", "separate"
+SEPARATE = "separate"
 
 
 class Study:
@@ -37,10 +39,12 @@ class Study:
         self.profile = find_profile("gpu" if profile == PUBLISHED else profile)
         self.folder = Path(figures) / (PUBLISHED if profile == PUBLISHED else self.profile.name) / name
         self.measure = measure
-        self._cache = self.folder.parent / "cache"
+        # Notebooks share their runs, but not at smoke: there they go side by side, and would race for a checkpoint.
+        self.cache = self.folder.parent / "cache" / (name if self.profile.name == "smoke" else "")
         self._environment: dict[str, Any] = {}
         self._claims: dict[str, dict[str, Any]] = {}
         self._pictures: list[str] = []
+        self._notes: dict[str, str] = {}
         if measure:
             (self.folder / CLAIMS).unlink(missing_ok=True)  # it marks a finished run
 
@@ -61,9 +65,9 @@ class Study:
     ) -> Runs:
         path = self.folder / "sweep.json"
         if self.measure:
-            corpus = self._corpus(source, text_field)
+            corpus = self.corpus(source, text_field)
             jobs = 1 if self.profile.name == "smoke" else None
-            runs = sweep(arms, seeds, corpus, self._cache, device=self.profile.device, jobs=jobs, schemes=schemes)
+            runs = sweep(arms, seeds, corpus, self.cache, device=self.profile.device, jobs=jobs, schemes=schemes)
             save_json("sweep", {"runs": runs}, path)
         runs = self._load("sweep", path)["runs"]
         first = next(iter(runs.values()))[0]
@@ -72,11 +76,17 @@ class Study:
         return runs
 
     def benchmark(
-        self, cases: Sequence[Any], rows: Measure, name: str = "benchmark", *, prepare: Prepare | None = None
+        self,
+        cases: Sequence[Any],
+        rows: Measure,
+        name: str = "benchmark",
+        *,
+        prepare: Prepare | None = None,
+        device: str | None = None,
     ) -> dict[str, Any]:
         path = self.folder / f"{name}.json"
         if self.measure:
-            record = benchmark(cases, rows, device=self.profile.device, folder=self._cache, prepare=prepare)
+            record = benchmark(cases, rows, device=device or self.profile.device, folder=self.cache, prepare=prepare)
             save_json("benchmark", record, path)
         record = self._load("benchmark", path)
         self._environment = record["environment"]
@@ -94,6 +104,7 @@ class Study:
             origin = (
                 f"{path.name}: {_origin(record['environment'])}{' It ran other code than this notebook.' * other_code}"
             )
+            self._notes[path.name] = f"It also shows a separate run, {origin}"
             print(origin, *tables.peers_found(record), *tables.skipped(record), sep="\n")
         return runs
 
@@ -103,10 +114,10 @@ class Study:
         """For each of `shapes`, the routing of a briefly trained model. There are none when redrawing."""
         if not self.measure:
             return []
-        corpus, device = self._corpus(source, text_field), find_device(self.profile.device)
-        return [short_run_load(self.profile, shape, tokens, corpus, self._cache, device) for shape in shapes]
+        corpus, device = self.corpus(source, text_field), find_device(self.profile.device)
+        return [short_run_load(self.profile, shape, tokens, corpus, self.cache, device) for shape in shapes]
 
-    def _corpus(self, source: str | None, text_field: str) -> Corpus:
+    def corpus(self, source: str | None, text_field: str) -> Corpus:
         path = source and Path(source).expanduser().absolute()
         return load_corpus(path, vocab_size=self.profile.vocab_size, text_field=text_field)
 
@@ -124,7 +135,7 @@ class Study:
 
     def require(self, claim: str, holds: bool, evidence: str, *, paper: str = "", picture: str = "") -> None:
         """A mechanism: `finish` fails unless it holds."""
-        self.report(claim, "holds" if holds else "FAILED", evidence, paper=paper, picture=picture)
+        self.report(claim, HOLDS if holds else FAILED, evidence, paper=paper, picture=picture)
 
     def compare(
         self,
@@ -148,26 +159,32 @@ class Study:
     def report(self, claim: str, outcome: str, evidence: str, *, paper: str = "", picture: str = "") -> None:
         """Record an outcome. A smoke run is too short to have one.
 
-        `paper` is the published figure with its source, or the project's own target. `picture` is a name given to `save`.
+        `paper` is the published figure with its source, or our own target. `picture` is a name given to `save`.
         """
-        outcome = "not judged" if self.profile.name == "smoke" else outcome
-        self._claims[claim] = dict(claim=claim, verdict=outcome, evidence=evidence, paper=paper, picture=picture)
+        outcome = NOT_JUDGED if self.profile.name == "smoke" else outcome
+        shown = {"paper": paper, "picture": picture}
+        self._claims[claim] = {"claim": claim, "verdict": outcome, "evidence": evidence, **shown}
 
     def finish(self) -> None:
         """Print and save the claims, and raise if a mechanism failed."""
         claims = list(self._claims.values())
         for claim in claims:
             if claim["picture"] and claim["picture"] not in self._pictures:
-                raise ValueError("the claim {claim!r} names the picture {picture!r}, which was not saved".format(**claim))
+                raise ValueError("the picture {picture!r} of the claim {claim!r} was never saved".format(**claim))
         for claim in claims:
             print("{claim}\n    {verdict}: {evidence}".format(**claim))
-        save_json(
-            "claims",
-            {"profile": self.profile.name, "environment": self._environment, "claims": claims},
-            self.folder / CLAIMS,
-        )
-        if failed := [claim["claim"] for claim in claims if claim["verdict"] == "FAILED"]:
-            raise AssertionError(f"claims failed: {'; '.join(failed)}")
+        content = {**self._measurement(), "notes": list(self._notes.values()), "claims": claims}
+        save_json("claims", content, self.folder / CLAIMS)
+        if failed := [claim["claim"] for claim in claims if claim["verdict"] == FAILED]:
+            raise ClaimsFailed(f"claims failed: {'; '.join(failed)}")
+
+    def _measurement(self) -> dict[str, Any]:
+        """What made the data. Redrawing keeps it, so that an old run never passes for a new one."""
+        if not self.measure and (self.folder / CLAIMS).exists():
+            return load_json("claims", self.folder / CLAIMS)
+        if self.measure and not self._environment:
+            self._environment = describe(find_device(self.profile.device))
+        return {"profile": self.profile.name, "environment": self._environment}
 
 
 def _origin(environment: Mapping[str, Any]) -> str:

@@ -1,0 +1,21 @@
+"""The commands. Each only reads its arguments and prints; the work is in `moelab.lab`."""
+
+import typer
+
+from moelab.cli import machine, notebooks, timing, training
+
+__all__ = ["app"]
+
+app = typer.Typer(
+    help="A Mixture-of-Experts laboratory.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+app.command()(machine.info)
+app.command()(machine.ext)
+app.command()(training.train)
+app.command("check-gate")(training.check)
+app.command()(training.compare)
+app.command()(timing.bench)
+app.command()(notebooks.reproduce)
+app.command("figures")(notebooks.redraw)
+app.command()(notebooks.publish)
