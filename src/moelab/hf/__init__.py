@@ -1,1 +1,11 @@
-"""moelab in transformers models. It needs the extra `hf`."""
+"""moelab in transformers models: its kernels for their experts, upcycling, and recording their routing."""
+
+from importlib.util import find_spec
+
+if find_spec("transformers") is None:
+    raise ModuleNotFoundError("moelab.hf needs transformers: install the extra moelab[hf]", name="transformers")
+
+from moelab.hf.experts import register, usage
+from moelab.hf.recording import record, replay
+
+__all__ = ["record", "register", "replay", "usage"]

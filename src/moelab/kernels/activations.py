@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor
 _FUNCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
     "silu": (F.silu, torch.ops.aten.silu_backward),
     "gelu": (F.gelu, torch.ops.aten.gelu_backward),
+    "gelu_tanh": (partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
     "relu": (F.relu, lambda grad, z: torch.where(z <= 0, 0, grad)),
     "relu2": (lambda z: F.relu(z).square(), lambda grad, z: 2 * grad * F.relu(z)),
 }
@@ -48,7 +50,9 @@ class Activation:
 ACTIVATIONS = {
     "swiglu": Activation("silu", gated=True),
     "geglu": Activation("gelu", gated=True),
+    "geglu_tanh": Activation("gelu_tanh", gated=True),
     "gelu": Activation("gelu", gated=False),
+    "gelu_tanh": Activation("gelu_tanh", gated=False),
     "relu": Activation("relu", gated=False),
     "relu2": Activation("relu2", gated=False),
 }

@@ -17,6 +17,11 @@ def activate(z: tl.tensor, FUNCTION: tl.constexpr) -> "Any":
         cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
         value = z * cdf
         slope = cdf + z * 0.3989422804014327 * tl.exp(-0.5 * z * z)
+    elif FUNCTION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), with u = √(2/π)·(z + 0.044715·z³).
+        cdf = tl.sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * z * z))
+        value = z * cdf
+        slope = cdf + value * (1 - cdf) * (1.5957691216057308 + 0.21406444881780073 * z * z)
     elif FUNCTION == "relu":
         value = tl.where(z <= 0, 0.0, z)
         slope = tl.where(z <= 0, 0.0, 1.0)

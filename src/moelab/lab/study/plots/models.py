@@ -1,0 +1,81 @@
+"""Tables and figures of the transformers models' benchmark."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from moelab.lab.bench.roster import OWN
+from moelab.lab.study.plots.style import COLOURS, bar_places, new_panels
+
+_CASE = ["mode", "shape", "vocabulary", "tokens"]
+_COLOURS = {OWN: COLOURS[0], "auto": COLOURS[1], "grouped_mm": COLOURS[2], "batched_mm": COLOURS[3]}
+
+
+def measured(record: Mapping[str, Any]) -> pd.DataFrame:
+    """The rows that have a time, by case. `total_gib` is a training step's peak with the weights and AdamW's state."""
+    rows = pd.DataFrame([row for row in record["rows"] if "ms" in row])
+    if rows.empty:
+        raise ValueError("no case could be measured; try fewer layers")
+    if "resident_mib" in rows:
+        rows["total_gib"] = (rows["peak_mib"] + rows["resident_mib"]) / 1024
+    return rows.set_index(_CASE)
+
+
+def against_default(rows: pd.DataFrame) -> pd.DataFrame:
+    """moelab beside transformers' default, in each case where both ran."""
+    own, default = rows[rows["contender"] == OWN], rows[rows["default"]]
+    both = own.join(default.add_suffix("_default"), how="inner")
+    table = both[["contender_default", "ms_default", "ms"]].set_axis(["default", "default_ms", "moelab_ms"], axis=1)
+    table["speed_up"] = both["ms_default"] / both["ms"]
+    table["spread"] = both[["spread", "spread_default"]].max(axis=1)
+    if "total_gib" in both:
+        table["default_gib"], table["moelab_gib"] = both["total_gib_default"], both["total_gib"]
+    return table.join(both.filter(["optimizer_ms", "peak_load", "error"]))
+
+
+def _bars(axes: Axes, rows: pd.DataFrame, column: str, label: str) -> None:
+    """moelab's bars are labelled with their ratio to the default's."""
+    rows = rows.droplevel("mode")
+    cases, names = rows.index.unique(), rows["contender"].unique()
+    default = rows[rows["default"]].reindex(cases)
+    for index, name in enumerate(names):
+        own = rows[rows["contender"] == name].reindex(cases)
+        whiskers = [own["ms"] - own["ms_p10"], own["ms_p90"] - own["ms"]] if column == "ms" else None
+        legend = f"{name} (default)" if own["default"].any() else name
+        places, width = bar_places(len(cases), index, len(names)), 0.82 / len(names)
+        bars = axes.bar(places, own[column], width, yerr=whiskers, color=_COLOURS.get(name, COLOURS[4]), label=legend)
+        if name == OWN:
+            ratios = own[column] / default[column]
+            texts = [f"{1 / ratio:.2f}×" if column == "ms" else f"{ratio - 1:+.0%}" for ratio in ratios]
+            axes.bar_label(bars, texts, fontsize=7, padding=2, rotation=90 * (len(names) > 2))
+    ticks = [f"{shape}\n{vocabulary}\n{tokens}" for shape, vocabulary, tokens in cases]
+    axes.set_xticks(range(len(cases)), ticks, fontsize="small")
+    axes.set(xlabel="model, vocabulary, tokens a step", ylabel=label)
+    axes.xaxis.grid(False)
+
+
+def _finished(figure: Figure, first: Axes, title: str) -> Figure:
+    figure.suptitle(f"{title}: medians, 10th to 90th percentile, and moelab's gain over the default")
+    figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def training(rows: pd.DataFrame) -> Figure:
+    """A step's time and, where it was measured, its memory."""
+    shown = {"ms": "step time (ms)"} | ({"total_gib": "peak memory (GiB)"} if "total_gib" in rows else {})
+    figure, panels = new_panels(len(shown), height=4.2)
+    for axes, (column, label) in zip(panels, shown.items(), strict=True):
+        _bars(axes, rows, column, label)
+    return _finished(figure, panels[0], "A training step")
+
+
+def decoding(rows: pd.DataFrame) -> Figure:
+    modes = rows.index.unique("mode")
+    figure, panels = new_panels(len(modes), height=4.2, sharey=True)
+    for axes, mode in zip(panels, modes, strict=True):
+        _bars(axes, rows.xs(mode, level="mode", drop_level=False), "ms", "step time (ms)")
+        axes.set_title({"graph": "from a CUDA graph"}.get(mode, mode))
+    return _finished(figure, panels[0], "A decoding step")
