@@ -7,4 +7,4 @@ dependencies:
   - pip
   - pip:
       - --constraint constraints.txt
-      - --editable .[dev,jupyter]
+      - --editable .[dev]
