@@ -20,8 +20,11 @@ PATH="$scratch/environment/bin:$PATH"
 if [ "$1" = wheel ]; then
     pip wheel --quiet --no-deps "$root"
     url="file://$(echo "$scratch"/moelab-*.whl)"
+    expected=$root
 else
     url="git+file://$(echo "$root" | sed 's/%/%25/g; s/ /%20/g; s/@/%40/g; s/#/%23/g')"
+    git clone --quiet "$root" committed # to compare with, since the working tree may differ
+    expected=$scratch/committed
 fi
 
 install() {
@@ -39,7 +42,7 @@ refused() {
 }
 
 install ""
-python "$root/tests/installed.py" "$root"
+python "$root/tests/installed.py" "$expected"
 refused 'pip install .*\[(lab|notebooks)\]' moelab train
 refused 'extra.*traces|\[traces\]' python -c "import moelab.traces"
 refused 'extra.*hf|\[hf\]' python -c "import moelab.hf"
@@ -60,6 +63,6 @@ install "[hf]"
 python -c "from moelab.hf import *; register()"
 
 install "[notebooks]"
-moelab reproduce 00 --profile smoke --notebooks "$root/notebooks"
+moelab reproduce 00 --profile smoke --notebooks "$expected/notebooks"
 pip check
 echo "== The installation from $1 works"

@@ -13,7 +13,8 @@ from moelab.kernels.extension import build
 def check_files(checkout):
     assert Path(moelab.__file__).is_relative_to(sys.prefix), f"{moelab.__file__} is not the installed copy"
     sources = {f"moelab/kernels/extension/csrc/{path.name}" for path in (checkout / "csrc").glob("*.cu*")}
-    modules = {path.relative_to(checkout / "src").as_posix() for path in (checkout / "src/moelab").rglob("*.py")}
+    files = [path for path in (checkout / "src/moelab").rglob("[!.]*.*") if path.is_file() and path.suffix != ".pyc"]
+    modules = {path.relative_to(checkout / "src").as_posix() for path in files}
     installed = {
         str(path)
         for path in metadata.files("moelab")
