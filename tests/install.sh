@@ -22,7 +22,8 @@ if [ "$1" = wheel ]; then
     url="file://$(echo "$scratch"/moelab-*.whl)"
     expected=$root
 else
-    url="git+file://$(echo "$root" | sed 's/%/%25/g; s/ /%20/g; s/@/%40/g; s/#/%23/g')"
+    # The pip of Python 3.11 takes a named requirement's git URL only if it has a host.
+    url="git+file://localhost$(echo "$root" | sed 's/%/%25/g; s/ /%20/g; s/@/%40/g; s/#/%23/g')"
     git clone --quiet "$root" committed # to compare with, since the working tree may differ
     expected=$scratch/committed
 fi
