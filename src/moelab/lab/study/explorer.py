@@ -14,8 +14,6 @@ from moelab.lab.factories import Factory
 from moelab.lab.study.plots.batch import LoadPicture
 from moelab.lab.trial import route_batch
 
-__all__ = ["Explorer"]
-
 _EXPERTS = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _FACTORS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 4.0)
 _CAPACITIES = {"gate's own": None, **{f"{factor:g}": factor for factor in _FACTORS}, "dropless": math.inf}
