@@ -1,6 +1,7 @@
 """The float64 loop that kernels are held to. It shares no code with moelab."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +9,8 @@ import torch.nn.functional as F
 from moelab.ops import fused_moe
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-GATED = {"swiglu": F.silu, "geglu": F.gelu}
-PLAIN = {"gelu": F.gelu, "relu": F.relu, "relu2": lambda z: F.relu(z) ** 2}
+GATED = {"swiglu": F.silu, "geglu": F.gelu, "geglu_tanh": partial(F.gelu, approximate="tanh")}
+PLAIN = {"gelu": F.gelu, "gelu_tanh": GATED["geglu_tanh"], "relu": F.relu, "relu2": lambda z: F.relu(z) ** 2}
 
 
 def activate(pre, activation):

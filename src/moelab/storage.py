@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 # Raise a version only together with a migration in `check_format`; docs/formats.md describes each.
-VERSIONS = {"checkpoint": 1, "sharded_checkpoint": 1, "run": 1, "sweep": 1, "benchmark": 1, "claims": 1}
+VERSIONS = {"checkpoint": 1, "sharded_checkpoint": 1, "run": 1, "sweep": 1, "benchmark": 1, "claims": 1, "trace": 1}
 
 
 @contextmanager

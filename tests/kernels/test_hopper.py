@@ -39,7 +39,7 @@ def test_every_height_of_a_block(tile, widths, dtype, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("activation", [*GATED, *PLAIN])
+@pytest.mark.parametrize("activation", [name for name in (*GATED, *PLAIN) if "tanh" not in name])  # those are Triton's
 @pytest.mark.parametrize("frozen", [(), ("w2",)])
 def test_every_activation(tile, activation, frozen, device):
     case = case_with([150, 0, 1, 40], 72, 264, 40, activation=activation, dtype=torch.float16, device=device)

@@ -16,7 +16,7 @@ from moelab.lab.devices import compute_dtype
 from moelab.ops.backends import resolve_backend
 
 _PACKAGE = Path(moelab.__file__).parent
-_PRESENTATION = {"study", "cli.py", "__main__.py"}  # editing these changes no measurement
+_PRESENTATION = {"study", "cli", "__main__.py"}  # editing these changes no measurement
 
 
 def digest(content: Any) -> str:

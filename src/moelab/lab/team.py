@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moelab import parallel
 from moelab.checks import check_count
+from moelab.lab.batches import Windows
 from moelab.lab.config import Config
 from moelab.lab.counts import Routes
 from moelab.lab.devices import find_device
@@ -45,7 +45,7 @@ class TeamStepper(Stepper):
     """Takes the step that one process would, on all ranks. Each `expert_ranks` neighbours share out the experts."""
 
     def __init__(
-        self, config: Config, model: LanguageModel, windows: np.ndarray, device: torch.device, expert_ranks: int
+        self, config: Config, model: LanguageModel, windows: Windows, device: torch.device, expert_ranks: int
     ) -> None:
         if not dist.is_initialized():
             raise RuntimeError("expert_ranks needs several processes, but torch.distributed is not initialised")

@@ -19,7 +19,7 @@ class MoE(nn.Module):
         num_experts: number E of routed experts.
         gate: a name from `moelab.gates.names()`, or a module from (x, mask) to `Routing`.
         top_k: experts per token; None takes the preset's default.
-        activation: "swiglu", "geglu", "gelu", "relu" or "relu2".
+        activation: "swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu" or "relu2".
         bias: whether the experts have biases.
         shared_experts: how many more experts, of the same width, see every token with weight 1.
         shared_gate: weigh the shared experts by a learned sigmoid(x·v) instead, as Qwen2-MoE does.

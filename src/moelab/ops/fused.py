@@ -39,7 +39,7 @@ def fused_moe(
         weights: [T, K] of any floating dtype, applied in fp32.
         b1: [E, 2I] or [E, I].
         b2: [E, O].
-        activation: "swiglu", "geglu", "gelu", "relu" or "relu2".
+        activation: "swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu" or "relu2".
         backend: "auto", "reference", "triton" or "cuda".
         max_routes: a bound on the filled slots, which then sizes the buffers in place of T·K. Should there
             be more, the last in order of expert and token are treated as empty.

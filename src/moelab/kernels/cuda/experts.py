@@ -51,7 +51,11 @@ def up_project(
     keep: bool,
     scales: Scales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    if b1 is not None or not suit_product(x, w1, scales, activation.parts):
+    if (
+        b1 is not None
+        or activation.function not in hopper.FUNCTIONS
+        or not suit_product(x, w1, scales, activation.parts)
+    ):
         return triton.up_project(x, w1, b1, plan, activation, keep=keep, scales=scales)
     copied = scales is None and tiles.copies_tokens(plan.tokens.shape[0], *w1.shape[:2])
     source = x.index_select(0, plan.tokens) if copied else x
@@ -62,7 +66,8 @@ def up_project(
 def activation_grad(
     dy: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, plan: BlockedPlan, activation: Activation, *, keep: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    if w2.stride(2) != 1 or not suit_product(dy, w2.mT) or not suit_rows(pre):
+    known = activation.function in hopper.FUNCTIONS
+    if not (known and w2.stride(2) == 1 and suit_product(dy, w2.mT) and suit_rows(pre)):
         return triton.activation_grad(dy, w2, pre, weights, plan, activation, keep=keep)
     schedule = tiles.choose(pre.shape[0], w2.shape[0]).schedule
     operands = dy, w2.mT, pre, weights, plan.routes, plan.tokens, plan.offsets

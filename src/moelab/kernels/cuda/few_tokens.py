@@ -24,7 +24,7 @@ def decode(
     eps: float = 0.0,
 ) -> Tensor | None:
     method = tiles.decoding_method(experts.shape[0], experts.shape[1], w1.shape[0])
-    if method is None or w2.shape[1] % 8:
+    if method is None or w2.shape[1] % 8 or activation.function not in hopper.FUNCTIONS:
         return None
     if scales is None:
         suit = suit_rows(x, w1, w2, b1, b2)

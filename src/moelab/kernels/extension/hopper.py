@@ -10,6 +10,7 @@ from moelab.kernels.extension.operators import Operator
 _LIBRARY = torch.library.Library("moelab", "FRAGMENT")
 _ACTIVATION = "str function, bool gated"
 _SCHEDULE = "int cluster, bool ticketed"
+FUNCTIONS = ("identity", "silu", "gelu", "relu", "relu2")  # those of activations.cuh
 
 
 def _define(schema: str) -> Operator:
