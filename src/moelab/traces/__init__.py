@@ -9,9 +9,10 @@ if _missing := [name for name in ("numpy", "pyarrow") if find_spec(name) is None
 
 from moelab.traces.reading import Trace, load
 from moelab.traces.recording import Recorder, record
+from moelab.traces.replaying import replay
 from moelab.traces.rows import Rows
 
-__all__ = ["Recorder", "Rows", "Trace", "load", "record"]
+__all__ = ["Recorder", "Rows", "Trace", "load", "record", "replay"]
 
 
 def __getattr__(name: str) -> ModuleType:

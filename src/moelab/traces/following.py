@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 from moelab.layers.moe import MoE
+from moelab.routing import MoEOutput, Routing
 from moelab.traces.format import Layer
-
-_TRACKER = ModuleTracker()  # never entered: it only tells whether a backward pass is running
+from moelab.traces.hooks import after, at_last, before, recomputing
 
 
 @dataclass(eq=False)
@@ -56,6 +55,7 @@ class Visit(NamedTuple):
     mask: Tensor | None
     tokens: Tensor | None
     phase: str
+    device: torch.device
 
 
 class Choices(NamedTuple):
@@ -74,7 +74,7 @@ class Follower:
 
     Attributes:
         layers: the layers' modules, in the model's order.
-        given: the `tokens`, `mask` and `positions` that the user gave for the next call.
+        given: the `tokens` and `mask` that the user gave for the next call.
         wants_gradients: whether they were enabled when the model was called; None outside the model.
     """
 
@@ -119,24 +119,31 @@ class Follower:
                 self.begin(None)
 
         before(hooks, self.model, begin)
-        after(hooks, self.model, lambda *_: self.end(), always=True, last=True)
+        at_last(hooks, self.model, lambda *_: self.end())
 
-    def watch(self, hooks: ExitStack, see: Callable[[Visit, Choices], None]) -> None:
-        """Show `see` every decision that is no recomputation."""
+    def watch(self, hooks: ExitStack, module: nn.Module, see: Callable[[Visit, Choices], None]) -> None:
+        """Show `see` every decision of the layer `module` that is no recomputation."""
 
-        def hook(module: MoE) -> Callable[..., None]:
-            def look(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-                if not recomputing():
-                    routing = output.routing
-                    chosen = None if routing.chosen is routing.experts else routing.chosen
-                    choices = Choices(routing.experts, routing.weights, chosen, routing.identity_weight)
-                    see(self.visit_moe(module, args, kwargs), choices)
+        def look(args: tuple[Any, ...], kwargs: dict[str, Any], output: MoEOutput) -> None:
+            if not recomputing():
+                routing = output.routing
+                chosen = None if routing.chosen is routing.experts else routing.chosen
+                choices = Choices(routing.experts, routing.weights, chosen, routing.identity_weight)
+                see(self.visit(module, *_tokens_of(args, kwargs)), choices)
 
-            return look
+        after(hooks, module, look)
 
-        for module in self.layers:
-            if isinstance(module, MoE):
-                after(hooks, module, hook(module))
+    def force(self, hooks: ExitStack, module: nn.Module, recorded: Callable[..., Choices]) -> None:
+        """Make the layer `module` serve the choices that `recorded` returns for the arguments of `visit`."""
+
+        def steer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            if kwargs.get("replay") is not None:
+                raise ValueError(f"layer {self.layers[module].name!r} is given replay= while a trace is replayed")
+            experts, weights, chosen, _ = recorded(module, *_tokens_of(args, kwargs))
+            unused = weights.new_empty(0)
+            return args, kwargs | {"replay": Routing(experts, weights, unused, unused, {}, chosen=chosen)}
+
+        before(hooks, module, steer)
 
     def begin(self, shown: Batch | None) -> None:
         """The model is called, with arguments that show this much."""
@@ -144,10 +151,6 @@ class Follower:
 
     def end(self) -> None:
         self._shown, self._fresh, self.wants_gradients = None, True, None
-
-    def visit_moe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Visit:
-        given = dict(zip(("x", "mask"), args, strict=False)) | kwargs
-        return self.visit(module, given["x"].shape[:-1], given["x"].device, given.get("mask"), given.get("token_ids"))
 
     def visit(
         self,
@@ -172,14 +175,13 @@ class Follower:
             mask = batch.mask.flatten() if mask is None else mask & batch.mask.flatten().to(device)
         tokens = batch.tokens if batch.tokens is not None or tokens is None else tokens.clone()
         phase = batch.phase or ("training" if module.training else "prefill")
-        return Visit(
-            self._numbers[module], self._call, batch, mask, None if tokens is None else tokens.flatten(), phase
-        )
+        tokens = None if tokens is None else tokens.flatten()
+        return Visit(self._numbers[module], self._call, batch, mask, tokens, phase, device)
 
     def _start(self) -> None:
         """Add what the user gave to what the call shows."""
         given, self.given, self._batches = self.given, {}, {}
-        if self.wants_gradients is None:
+        if self.wants_gradients is None:  # the layers are called one by one, so an earlier label may be left
             self._shown = None
         for name, value in given.items():
             shape = as_sequences(value.shape)
@@ -202,32 +204,13 @@ class Follower:
         return self._batches.setdefault(own, Batch(own))
 
 
+def _tokens_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The shape, device, mask and ids of the tokens in a call of `MoE`."""
+    given = dict(zip(("x", "mask"), args, strict=False)) | kwargs
+    return given["x"].shape[:-1], given["x"].device, given.get("mask"), given.get("token_ids")
+
+
 def as_sequences(shape: tuple[int, ...]) -> tuple[int, int]:
     """(B, L) for tokens of `shape`. As for a gate, the last dimension is the sequence."""
     *outer, length = shape or (1,)
     return math.prod(outer), length
-
-
-def recomputing() -> bool:
-    """Both kinds of gradient checkpointing repeat the forward pass inside the backward pass."""
-    return _TRACKER.is_bw
-
-
-def before(hooks: ExitStack, module: nn.Module, hook: Callable[..., Any]) -> None:
-    """Call `hook(args, kwargs)` before `module`. A copy of the module inherits the hook, but does not call it."""
-
-    def guarded(called: nn.Module, *rest: Any) -> Any:
-        return hook(*rest) if called is module else None
-
-    hooks.enter_context(module.register_forward_pre_hook(guarded, with_kwargs=True))
-
-
-def after(
-    hooks: ExitStack, module: nn.Module, hook: Callable[..., Any], *, always: bool = False, last: bool = False
-) -> None:
-    """As `before`, for `hook(args, kwargs, output)`: ahead of earlier hooks unless `last`, on errors too if `always`."""
-
-    def guarded(called: nn.Module, *rest: Any) -> Any:
-        return hook(*rest) if called is module else None
-
-    hooks.enter_context(module.register_forward_hook(guarded, with_kwargs=True, always_call=always, prepend=not last))

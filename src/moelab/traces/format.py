@@ -6,7 +6,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 VERSION = 1
-HEADER_KEY = b"moelab"
+HEADER_KEY, CHECKSUM_KEY = b"moelab", b"moelab.crc32"
+LABELS = {"step": -1, "phase": "", "domain": ""}  # the columns whose values a header lists, and what stands for none
 PHASES = ("training", "prefill", "decoding")
 PART_NAME = re.compile(r"rank(\d+)of(\d+)-(\d+)\.parquet")
 SCHEMA = pa.schema(

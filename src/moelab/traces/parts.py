@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,13 +14,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from moelab.storage import atomic
-from moelab.traces.format import HEADER_KEY, PART_NAME, SCHEMA, VERSION, Layer, part_name
-
-LABELS = {"step": -1, "phase": "", "domain": ""}  # the columns whose values a header lists, and what means none
+from moelab.traces.format import CHECKSUM_KEY, HEADER_KEY, LABELS, PART_NAME, SCHEMA, VERSION, Layer, part_name
 
 
 class PartWriter:
-    """Claims one rank's share of `folder` with an empty first part, so that a trace opens however soon it is cut off."""
+    """Claims a rank's share of `folder` with an empty first part, so that a trace opens however soon it is cut off."""
 
     def __init__(self, folder: Path, layers: Sequence[Layer], rank: int, ranks: int) -> None:
         self.folder, self.rank, self.ranks, self.number = folder, rank, ranks, 0
@@ -32,39 +31,50 @@ class PartWriter:
 
     def write(self, tables: Sequence[pa.Table], end: str | None = None) -> None:
         """Each of `tables` is one layer's. `end` marks the last part: "finished", or the error that ended it."""
-        whole = pa.concat_tables([SCHEMA.empty_table(), *tables])
-        labels = {name: sorted(set(pc.unique(whole[name]).to_pylist()) - {none}) for name, none in LABELS.items()}
-        place = {"rank": self.rank, "ranks": self.ranks, "part": self.number, "end": end}
-        header = {"format": "moelab.trace", "version": VERSION, **self.header, **place, "labels": labels}
-        schema = SCHEMA.with_metadata({HEADER_KEY: json.dumps(header)})
+        tables = [table for table in tables if len(table)]
+        header = {"format": "moelab.trace", "version": VERSION, **self.header}
+        header |= {"rank": self.rank, "ranks": self.ranks, "part": self.number, "end": end}
+        header["groups"] = [[table["layer"][0].as_py(), len(table)] for table in tables]
+        header["labels"] = {
+            name: sorted({label for table in tables for label in table[name].unique().to_pylist()}) for name in LABELS
+        }
+        text = json.dumps(header).encode()
+        schema = SCHEMA.with_metadata({HEADER_KEY: text, CHECKSUM_KEY: _checksum(text)})
         with (
             atomic(self.folder / part_name(self.rank, self.ranks, self.number)) as scratch,
             pq.ParquetWriter(scratch, schema, compression="zstd", write_page_checksum=True) as file,
         ):
-            for table in filter(len, tables):
-                file.write_table(table)
+            for table in tables:
+                file.write_table(table, row_group_size=len(table))
         self.number += 1
 
 
 @dataclass(frozen=True)
 class Part:
-    """A whole part, of which only the header has been read."""
+    """A whole part, of which only the header has been read. `groups` are the layer and size of each row group."""
 
     path: Path
     rank: int
-    rows: int
+    groups: list[list[int]]
     labels: dict[str, list[Any]]
 
-    def groups(self, wanted: dict[str, list[Any]]) -> Iterator[pa.Table]:
+    def tables(self, wanted: dict[str, list[Any]]) -> Iterator[pa.Table]:
         """The rows whose columns have `wanted` values, a layer at a time."""
+        held = {"rank": [self.rank], **self.labels}
+        if any(name in wanted and set(values).isdisjoint(wanted[name]) for name, values in held.items()):
+            return
         with _reading(self.path), pq.ParquetFile(self.path, page_checksum_verification=True) as file:
-            for number in range(file.num_row_groups):
-                if _may_hold(file.metadata.row_group(number), wanted):
-                    table = file.read_row_group(number, columns=SCHEMA.names, use_threads=False)
-                    for name, values in wanted.items():
-                        table = table.filter(pc.is_in(table[name], pa.array(values, table[name].type)))
-                    if len(table):
-                        yield table
+            for number, (layer, size) in enumerate(self.groups):
+                if layer not in wanted.get("layer", [layer]):
+                    continue
+                table = file.read_row_group(number, columns=SCHEMA.names, use_threads=False)
+                table.validate(full=True)
+                if len(table) != size or table.schema != SCHEMA:
+                    raise ValueError(f"row group {number} does not have its {size} rows of every column")
+                for name, values in wanted.items():
+                    table = table.filter(pc.is_in(table[name], pa.array(values, table[name].type)))
+                if len(table):
+                    yield table
 
 
 def find_parts(folder: Path) -> tuple[tuple[Layer, ...], list[Part], list[str]]:
@@ -83,12 +93,12 @@ def find_parts(folder: Path) -> tuple[tuple[Layer, ...], list[Part], list[str]]:
             if number == count - 1 and _is_truncated(path):
                 end = f"{path.name}, which is truncated"
                 break
-            header, rows = _header(path)
+            header = _header(path)
             recording, layers, end = recording or header["recording"], layers or header["layers"], header["end"]
             expected = {"recording": recording, "layers": layers, "rank": rank, "ranks": min(paths)[1], "part": number}
             if odd := [key for key, value in expected.items() if header[key] != value]:
                 raise ValueError(f"{path} does not belong here: it differs in its {odd[0]!r}")
-            parts.append(Part(path, rank, rows, header["labels"]))
+            parts.append(Part(path, rank, header["groups"], header["labels"]))
         if end != "finished":
             cuts.append(f"{f'rank {rank}' if ranks > 1 else 'it'} stops at {end or 'a part that was not its last'}")
     if layers is None:
@@ -110,25 +120,24 @@ def _is_truncated(path: Path) -> bool:
         return size <= 8 or file.read() != b"PAR1"
 
 
-def _header(path: Path) -> tuple[dict[str, Any], int]:
+def _header(path: Path) -> dict[str, Any]:
     with _reading(path):
-        footer = pq.read_metadata(path)
-        header = json.loads((footer.metadata or {}).get(HEADER_KEY, b"null"))
+        footer = pq.read_metadata(path).metadata or {}
+        header = json.loads(footer.get(HEADER_KEY, b"null"))
     if not isinstance(header, dict) or header.get("format") != "moelab.trace":
         raise ValueError(f"{path} is not a moelab trace file")
     if header.get("version") != VERSION:
         raise ValueError(
             f"{path} has trace format {header.get('version')}, but this moelab reads format {VERSION}; upgrade moelab"
         )
-    return header, footer.num_rows
+    if footer.get(CHECKSUM_KEY) != _checksum(footer[HEADER_KEY]):
+        raise ValueError(f"{path} is damaged: its header does not match its checksum")
+    return header
 
 
-def _may_hold(group: pq.RowGroupMetaData, wanted: dict[str, list[Any]]) -> bool:
-    for column in map(group.column, range(group.num_columns)):
-        values, known = wanted.get(column.path_in_schema), column.statistics
-        if values is not None and known and known.has_min_max and not any(known.min <= v <= known.max for v in values):
-            return False
-    return True
+def _checksum(header: bytes) -> bytes:
+    """Parquet's own checksums cover the pages but not the footer."""
+    return b"%08x" % zlib.crc32(header)
 
 
 @contextmanager
@@ -137,5 +146,5 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (FileNotFoundError, PermissionError):
         raise
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, ValueError, IndexError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error

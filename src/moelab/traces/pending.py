@@ -41,7 +41,7 @@ class Pending:
 
     def tables(self) -> list[pa.Table]:
         """The real tokens' rows, a table for each layer."""
-        for device in {entry.choices.experts.device for entries in self._layers.values() for entry in entries}:
+        for device in {entry.visit.device for entries in self._layers.values() for entry in entries}:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # the calls may have run on other streams
         return [_table(entries, self.rank) for _, entries in sorted(self._layers.items())]

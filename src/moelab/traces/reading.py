@@ -1,16 +1,19 @@
 """Opening a trace, and streaming its rows."""
 
 import os
+import reprlib
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from moelab.checks import check_choice, check_count
-from moelab.traces.format import Layer
+from moelab.traces.format import LABELS, Layer
 from moelab.traces.parts import Part, find_parts
 from moelab.traces.rows import Rows, from_arrow
 
@@ -71,34 +74,53 @@ class Trace:
                 wanted[name] = sorted(values.intersection(wanted.get(name, values)))
         return replace(self, _wanted=wanted)
 
+    def selected(self, column: str) -> tuple[Any, ...] | None:
+        """The values to which `select` has limited `column`; None if it has not."""
+        return tuple(self._wanted[column]) if column in self._wanted else None
+
     def batches(self) -> Iterator[Rows]:
         """The rows, at most a part's at a time. A batch is of one layer, and a layer's rows come as recorded."""
         return (from_arrow([table]) for table in self._tables())
+
+    def calls(self) -> Iterator[dict[int, Rows]]:
+        """For each rank in turn and each of its calls, the rows by layer."""
+        for part in self._parts:  # no call spans two
+            pieces: dict[int, dict[int, list[pa.Table]]] = defaultdict(lambda: defaultdict(list))
+            for table in part.tables(self._wanted):
+                layer = table["layer"][0].as_py()
+                found = np.unique(table["call"].to_numpy(), return_index=True, return_counts=True)
+                for call, start, count in zip(*found, strict=True):
+                    pieces[call][layer].append(table.slice(start, count))
+            for call in sorted(pieces):
+                yield {layer: from_arrow(tables) for layer, tables in pieces[call].items()}
 
     def read(self) -> Rows:
         """All of `batches` at once."""
         return from_arrow(list(self._tables()))
 
     def __len__(self) -> int:
-        return sum(map(len, self._tables())) if self._wanted else sum(part.rows for part in self._parts)
+        if self._wanted:
+            return sum(map(len, self._tables()))
+        return sum(size for part in self._parts for _, size in part.groups)
 
     def _tables(self) -> Iterator[pa.Table]:
-        return (table for part in self._parts for table in part.groups(self._wanted))
+        return (table for part in self._parts for table in part.tables(self._wanted))
 
     def _labels(self, name: str) -> tuple[Any, ...]:
-        return tuple(sorted({label for part in self._parts for label in part.labels[name]}))
+        return tuple(sorted({label for part in self._parts for label in part.labels[name]} - {LABELS[name]}))
 
     def _checked(self, name: str, given: Any) -> set[Any]:
         given = given.tolist() if hasattr(given, "tolist") else given
         values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         if name == "layer":
             return {self._layer_number(value) for value in values}
-        known = {"step": (*self.steps, -1), "phase": self.phases, "domain": (*self.domains, ""), "rank": self.ranks}
-        for value in values:
-            if name not in ("phase", "domain"):
-                check_count(name, value, minimum=-1)
-            if name in known:
-                check_choice(name, value, known[name])
+        if name not in ("phase", "domain"):
+            for value in values:
+                check_count(name, value, minimum=-1, maximum=2**63 - 1)
+        if name in (*LABELS, "rank"):
+            known = self.ranks if name == "rank" else self._labels(name)
+            if absent := [value for value in values if value not in known and value != LABELS.get(name, ...)]:
+                raise ValueError(f"the trace has no {name} {absent[0]!r}, only {reprlib.repr(list(known))}")
         return set(values)
 
     def _layer_number(self, layer: int | str) -> int:

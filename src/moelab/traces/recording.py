@@ -41,14 +41,16 @@ class Recorder:
         self._rank, self._ranks = this_rank()
         self._pending, self._hooks = Pending(self._rank), ExitStack()
         self._writer: PartWriter | None = None
-        self._step, self._call, self._sequences = -1, -1, 0
+        self._step, self._sequences = -1, 0
         self._domain: str | list[str] = ""
         self._phase: str | None = None
+        self._last: Visit | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as hooks:
             self._follower.follow(hooks)
-            self._follower.watch(hooks, self._see)
+            for module in self._follower.layers:
+                self._follower.watch(hooks, module, self._see)
             self._writer = PartWriter(self.path, list(self._follower.layers.values()), self._rank, self._ranks)
             self._hooks = hooks.pop_all()
         return self
@@ -59,7 +61,7 @@ class Recorder:
             self._write("finished" if kind is None else f"the {kind.__name__} that its block raised")
         finally:
             self._writer = None
-        if kind is None and self._call < 0:
+        if kind is None and self._last is None:
             warnings.warn(f"no layer ran, so {self.path} is empty; a CUDA graph's replay is not seen", stacklevel=2)
 
     @property
@@ -84,7 +86,8 @@ class Recorder:
         Args:
             step: the training step.
             domain: a name for the whole batch, or one for each sequence.
-            phase: "training", "prefill" or "decoding", in place of what the recorder would find.
+            phase: "training", "prefill" or "decoding", in place of what the recorder would find. A call that is
+                labelled "decoding" carries on the sequences of the call before it.
             tokens: [B, L] ids in the vocabulary, for the next call only.
             mask: bool [B, L], True for real tokens, for the next call only.
         """
@@ -108,10 +111,13 @@ class Recorder:
         self._follower.given |= {name: value.clone() for name, value in given.items() if value is not None}
 
     def _see(self, visit: Visit, choices: Choices) -> None:
-        if visit.call != self._call and self._pending.routes >= self._part_routes:
-            self._write()
-        self._call = visit.call
-        visit = visit._replace(phase=self._phase or visit.phase)
+        last = self._last
+        if last is not None and last.call != visit.call:
+            if self._pending.routes >= self._part_routes:
+                self._write()
+            if self._phase == "decoding" and visit.batch.sequences.first is None:
+                _carry_on(last, visit)
+        self._last = visit = visit._replace(phase=self._phase or visit.phase)
         self._pending.add(visit, choices, self._step, self._numbers(visit.batch), self._domains(visit.batch))
 
     def _numbers(self, batch: Batch) -> np.ndarray:
@@ -124,10 +130,8 @@ class Recorder:
     def _domains(self, batch: Batch) -> list[str]:
         if isinstance(self._domain, str):
             return [self._domain] * batch.shape[0]
-        if len(self._domain) * batch.copies != batch.shape[0]:
-            raise ValueError(
-                f"the label has {len(self._domain)} domains, but the call has {batch.shape[0] // batch.copies} sequences"
-            )
+        if len(self._domain) != (size := batch.shape[0] // batch.copies):
+            raise ValueError(f"the label has {len(self._domain)} domains, but the call has {size} sequences")
         return [domain for domain in self._domain for _ in range(batch.copies)]
 
     def _write(self, end: str | None = None) -> None:
@@ -151,10 +155,24 @@ def this_rank() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
+def _carry_on(last: Visit, visit: Visit) -> None:
+    """Let the sequences of `visit` be those of `last`, and count their positions on from there."""
+    if (size := visit.batch.shape[0]) != last.batch.shape[0]:
+        raise ValueError(f"decoding carries on the last call's {last.batch.shape[0]} sequences, but got {size}")
+    before, now = (
+        torch.ones(each.batch.shape, dtype=torch.bool, device=visit.device)
+        if each.mask is None
+        else each.mask.view(each.batch.shape).to(visit.device)
+        for each in (last, visit)
+    )
+    # A row's last position is its last real token's, also where padding follows.
+    reached = before.sum(1, keepdim=True) - 1 if last.batch.positions is None else last.batch.positions[:, -1:]
+    visit.batch.sequences, visit.batch.positions = last.batch.sequences, reached.to(visit.device) + now.cumsum(1)
+
+
 def _checked_domain(domain: Any) -> str | list[str]:
-    if isinstance(domain, str):
-        return domain
-    names = list(domain) if isinstance(domain, Iterable) else None
-    if names is None or not all(isinstance(name, str) for name in names):
+    names = list(domain) if isinstance(domain, Iterable) and not isinstance(domain, str) else [domain]
+    if not all(isinstance(name, str) for name in names):
         raise TypeError(f"domain must be a name, or one name for each sequence, got {domain!r}")
-    return names
+    "".join(names).encode()  # fails here, and not when the part is written
+    return domain if isinstance(domain, str) else names

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +31,8 @@ class Rows:
         token: [N] its id in the vocabulary; -1 if unknown.
         experts: [N, K] the ids that served it, in the router's order; -1 is an empty slot.
         weights: [N, K] their weights; 0 in an empty slot.
-        chosen: [N, K] the ids before capacity, where an identity expert's is E or more.
+        chosen: [N, K] the ids before capacity, where an identity expert's is E or more. Its K is smaller
+            if the gate adds routes.
         identity_weight: [N] the summed weight of its identity experts.
     """
 
@@ -68,13 +69,8 @@ def from_arrow(tables: Sequence[pa.Table]) -> Rows:
     chosen = columns["chosen"]
     same = chosen.null_count == len(chosen)
     columns["chosen"] = columns["experts"] if same else pc.coalesce(chosen, columns["experts"])
-    width = max(pc.max(pc.list_value_length(columns[name])).as_py() or 0 for name in _EMPTY_SLOT)
-    return Rows(
-        **{
-            name: _padded(column, width, _EMPTY_SLOT[name]) if name in _EMPTY_SLOT else _array(column)
-            for name, column in columns.items()
-        }
-    )
+    arrays = {name: _padded(columns.pop(name), fill) for name, fill in _EMPTY_SLOT.items()}
+    return Rows(**arrays, **{name: _array(column) for name, column in columns.items()})
 
 
 def _array(column: pa.Array) -> np.ndarray:
@@ -84,10 +80,11 @@ def _array(column: pa.Array) -> np.ndarray:
     return column.to_numpy().astype(np.int64 if pa.types.is_integer(column.type) else np.float32)
 
 
-def _padded(lists: pa.ListArray, width: int, fill: Any) -> np.ndarray:
-    values = _array(lists.flatten())
+def _padded(lists: pa.ListArray, fill: int) -> np.ndarray:
+    values, lengths = _array(lists.flatten()), lists.value_lengths().to_numpy()
+    width = lengths.max(initial=0)
     if len(values) == len(lists) * width:
         return values.reshape(len(lists), width)
     slots = np.full((len(lists), width), fill, dtype=values.dtype)
-    slots[np.arange(width) < lists.value_lengths().to_numpy()[:, None]] = values
+    slots[np.arange(width) < lengths[:, None]] = values
     return slots

@@ -1,0 +1,58 @@
+"""What the arguments of a transformers model say about its tokens: which are padding, and where each stands."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moelab.traces.following import Batch
+
+
+def shown_batch(arguments: Mapping[str, Any], past: int) -> Batch | None:
+    """For a call that follows `past` cached tokens. None if it is not a call on text. Nothing waits for the device."""
+    tokens, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    if not isinstance(inputs := tokens if embeds is None else embeds, Tensor) or inputs.dim() < 2:
+        return None
+    size, length = shape = inputs.shape[0], inputs.shape[1]
+    attention, places = arguments.get("attention_mask"), arguments.get("position_ids")
+    if isinstance(attention, Mapping):  # a mask for each kind of layer
+        masks = [attention.get("full_attention"), *attention.values()]
+        attention = next((mask for mask in masks if mask is not None), None)
+
+    mask, start, positions = None, past, None
+    if isinstance(attention, Tensor) and attention.dim() == 2:
+        # It may cover the new tokens alone, the past too, or all of a static cache.
+        end = min(past + length, attention.shape[1])
+        mask = attention[:, end - length : end].to(inputs.device) != 0
+        start = (attention[:, : end - length].to(inputs.device) != 0).sum(1, keepdim=True) if end > length else past
+    elif attention is not None:
+        mask = _attends_to_itself(attention, shape, past, inputs.device)
+    if (
+        isinstance(places, Tensor)
+        and places.dim() == 2
+        and not (isinstance(attention, Tensor) and attention.dim() == 2)
+    ):
+        positions = places.expand(shape).clone()
+    elif past:
+        real = torch.ones(shape, dtype=torch.bool, device=inputs.device) if mask is None else mask
+        positions = start + real.cumsum(1) - 1
+    if mask is not None and mask.shape != shape:
+        raise ValueError(f"attention_mask must cover the [{size}, {length}] tokens, got {list(attention.shape)}")
+    tokens = tokens.clone() if isinstance(tokens, Tensor) and tokens.shape == shape else None
+    return Batch(shape, tokens, mask, positions, binding=mask is not None)
+
+
+def _attends_to_itself(attention: Any, shape: tuple[int, int], past: int, device: torch.device) -> Tensor:
+    """[B, L] from a mask [B, heads, L, keys]. Padding is hidden from every query, its own included."""
+    size, length = shape
+    queries = torch.arange(length, device=device)
+    # A sliding window drops the oldest keys, and a static cache has room for later ones.
+    keys = queries + min(past, attention.shape[-1] - length)
+    if hasattr(attention, "mask_mod"):  # flex attention's
+        rows = torch.arange(size, device=device)[:, None]
+        return attention.mask_mod(rows, rows * 0, queries[None], keys[None]).expand(shape)
+    if attention.dim() != 4:
+        raise ValueError(f"attention_mask must have 2 or 4 dimensions to be recorded, got {list(attention.shape)}")
+    own = attention[:, 0].to(device).expand(size, length, -1)[:, queries, keys]
+    return own > -1e3 if own.is_floating_point() else own != 0  # hidden is -inf, the dtype's minimum, or -1e4 and such

@@ -1,0 +1,101 @@
+"""Reading and overruling what a transformers router hands to its experts."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from moelab.traces.following import Choices
+from moelab.traces.hooks import after, at_last, before
+
+
+class Router:
+    """The routing of one module of `experts`, which happens in `block`.
+
+    Attributes:
+        num_experts: E, over all ranks.
+        first: where the experts are handed local ids, the global id of this rank's first expert; else None.
+    """
+
+    def __init__(self, name: str, experts: Any, block: Any) -> None:
+        self.name, self.experts, self.block = name, experts, block
+        self.identity_experts = getattr(block, "zero_expert_num", 0)
+        mesh = getattr(getattr(experts, "down_proj", None), "device_mesh", None)
+        self.num_experts = experts.num_experts if mesh is None else experts.down_proj.shape[0]
+        self.first = None
+        # Newer releases exchange the tokens inside the experts' forward. Older ones make the ids local before it.
+        if self.num_experts > experts.num_experts and experts.forward.__name__ != "ep_forward":
+            self.first = mesh.get_local_rank(None if mesh.ndim == 1 else "tp") * experts.num_experts  # type: ignore[union-attr]
+
+    def watch(self, hooks: ExitStack, see: Callable[[Choices], None]) -> None:
+        if self.identity_experts:  # the experts are handed other ids in their place
+            after(hooks, self.block.router, lambda _, __, output: see(self._choices(output[-1], output[-2])))
+        else:
+            before(hooks, self.experts, lambda args, kwargs: see(self._choices(*[*args, *kwargs.values()][1:3])))
+
+    def force(self, hooks: ExitStack, recorded: Callable[[int, torch.device], Choices]) -> None:
+        """Let the router's own top-k return the `recorded` ids, so that it weighs them by its own formula."""
+        if self.first is not None:
+            raise ValueError(f"{self.name} is expert-parallel with local ids, so its ranks' traces cannot be replayed")
+        top_k, inside = (
+            _ForcedTopK(self.num_experts + self.identity_experts, recorded),
+            hooks.enter_context(ExitStack()),
+        )
+
+        def enter(*_: Any) -> None:
+            top_k.forced = None
+            inside.enter_context(top_k)
+
+        def verify(served: Choices) -> None:
+            inside.close()
+            self._verify(served, top_k.forced or recorded(len(served.experts), served.experts.device))
+
+        before(hooks, self.block, enter)
+        self.watch(hooks, verify)
+        at_last(hooks, self.block, lambda *_: inside.close())
+
+    def _choices(self, ids: Tensor, weights: Tensor) -> Choices:
+        ids, weights = ids.flatten(0, -2), weights.detach().flatten(0, -2)
+        empty = (ids < 0) | (ids >= (self.num_experts if self.first is None else self.experts.num_experts))
+        served = (ids + self.first if self.first else ids).masked_fill(empty, -1), weights.masked_fill(empty, 0)
+        return (
+            Choices(*served, ids, weights.masked_fill(~empty, 0).sum(1)) if self.identity_experts else Choices(*served)
+        )
+
+    def _verify(self, served: Choices, forced: Choices) -> None:
+        real = (forced.chosen >= 0).any(1)  # type: ignore[operator, union-attr]
+        if not real.any():
+            return
+        ids = served.experts if served.chosen is None else served.chosen
+        if not torch.equal(ids[real], forced.chosen[real]):  # type: ignore[index]
+            raise ValueError(
+                f"{self.name} cannot be replayed: its ids are not a top-{forced.experts.shape[1]} of scores"
+            )
+        if ((served.weights == 0) & (forced.weights != 0)).any():
+            raise ValueError(
+                f"{self.name} cannot be replayed: it gives no weight to an expert that it would not choose"
+            )
+
+
+class _ForcedTopK(TorchFunctionMode):
+    """Overrules every top-K over the last dimension of scores [..., E]. Padding keeps its own choices."""
+
+    def __init__(self, width: int, recorded: Callable[[int, torch.device], Choices]) -> None:
+        super().__init__()
+        self.width, self.recorded = width, recorded
+        self.forced: Choices | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, Tensor.topk) or not args or args[0].shape[-1] != self.width:
+            return result
+        scores, own = args[0], result.indices
+        self.forced = self.forced or self.recorded(scores.shape[:-1].numel(), scores.device)
+        ids: Any = self.forced.chosen
+        if own.shape != (*scores.shape[:-1], ids.shape[1]) or own.numel() != ids.numel():
+            return result
+        ids = torch.where(ids.view_as(own) >= 0, ids.view_as(own), own)
+        return torch.return_types.topk((scores.gather(-1, ids), ids))

@@ -1,0 +1,326 @@
+import numpy as np
+import pytest
+import torch
+from hf_families import DIM, EXPERTS, FAMILIES, VOCAB, experts_of, tiny_batch, tiny_model
+from processes import launch, rank_device
+from torch import nn
+from transformers import StoppingCriteria
+
+import moelab
+from moelab import traces
+from moelab.hf.recording import record, replay
+
+
+def assert_same_routing(rows, wanted):
+    for name in ("token", "position", "experts", "chosen"):
+        np.testing.assert_array_equal(getattr(rows, name), getattr(wanted, name), err_msg=name)
+    np.testing.assert_allclose(rows.weights, wanted.weights, rtol=1e-3, atol=1e-5)
+
+
+def assert_as_if_alone(model, trace, texts, tmp_path):
+    """Sequence n of `trace` is routed as `texts[n]` is in a plain pass of its own, with no padding and no cache."""
+    with torch.no_grad(), record(model, tmp_path / "alone") as alone:
+        for text in texts:
+            model(text[None], use_cache=False)
+    assert len(trace) == 2 * sum(map(len, texts))
+    for sequence, text in enumerate(texts):
+        for layer in range(2):
+            rows, wanted = (each.select(layer=layer, sequence=sequence).read() for each in (trace, alone.trace))
+            assert (wanted.token.tolist(), wanted.position.tolist()) == (text.tolist(), list(range(len(text))))
+            assert_same_routing(rows, wanted)
+
+
+def untouched(model):
+    hooks = [(module._forward_hooks, module._forward_pre_hooks) for module in model.modules()]
+    return not any(map(any, hooks)) and not {"generate", "_get_stopping_criteria"} & set(vars(model))
+
+
+def gradients(model, batch):
+    model.zero_grad()
+    torch.manual_seed(1)
+    output = model(**batch, labels=batch["input_ids"], use_cache=False)
+    output.loss.backward()
+    grads = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    return {"logits": output.logits.detach(), "next random": torch.rand(2, device=model.device), **grads}
+
+
+def routers_of(model):
+    names = [name for name, module in model.named_modules() if module in experts_of(model)]
+    blocks = [model.get_submodule(name.rpartition(".")[0]) for name in names]
+    return [getattr(block, "gate", None) or block.router for block in blocks]
+
+
+def negate_routers(model):
+    """They then choose what they liked least."""
+    for router in routers_of(model):
+        for parameter in router.parameters():
+            parameter.data.neg_()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_is_recorded_and_replayed_in_every_family(family, device, tmp_path):
+    model, batch = tiny_model(family, device), tiny_batch(device, length=5)
+    with record(model, tmp_path / "trace") as recorder:
+        text = model.generate(**batch, max_new_tokens=3)
+    assert untouched(model)
+    assert [layer.num_experts for layer in recorder.trace.layers] == [EXPERTS] * 2
+    assert recorder.trace.select(layer=1, sequence=1).read().phase.tolist() == ["prefill"] * 3 + ["decoding"] * 2
+    assert_as_if_alone(model, recorder.trace, [text[0, :-1], text[1, 2:-1]], tmp_path)
+
+    prefill = recorder.trace.select(phase="prefill")
+    with torch.no_grad():
+        logits = model(**batch).logits
+        with replay(model, prefill):
+            assert torch.equal(model(**batch).logits, logits)
+        negate_routers(model)
+        with record(model, tmp_path / "again") as again:
+            model(**batch)
+            with replay(model, prefill):
+                model(**batch)
+    assert not np.array_equal(again.trace.select(call=0).read().chosen, prefill.read().chosen)
+    np.testing.assert_array_equal(again.trace.select(call=1).read().chosen, prefill.read().chosen)
+    assert untouched(model)
+
+
+def test_choices_under_a_bias_are_not_the_top_logits(device, tmp_path):
+    model = tiny_model("deepseek_v3", device)
+    for router in routers_of(model):
+        router.e_score_correction_bias.copy_(torch.tensor([0, 0, 9, 9]))
+    with record(model, tmp_path) as recorder:
+        model(**tiny_batch(device))
+    assert np.sort(recorder.trace.read().experts).tolist() == [[2, 3]] * 24
+
+
+def test_identity_experts_add_no_load(device, tmp_path):
+    model, seen = tiny_model("longcat_flash", device), []
+    routers_of(model)[0].register_forward_hook(lambda *call: seen.extend(call[-1][-2:]))
+    with torch.no_grad(), record(model, tmp_path) as recorder:
+        model(tiny_batch(device)["input_ids"])
+    (weights, ids), rows = (tensor.cpu().numpy() for tensor in seen), recorder.trace.select(layer=0).read()
+    assert recorder.trace.layers[0].identity_experts == 2
+    assert 0 < (ids >= EXPERTS).mean() < 1
+    np.testing.assert_array_equal(rows.chosen, ids)
+    np.testing.assert_array_equal(rows.experts, np.where(ids < EXPERTS, ids, -1))
+    np.testing.assert_allclose(rows.identity_weight, (weights * (ids >= EXPERTS)).sum(1), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("reentrant", "implementation"), [(None, "eager"), (False, "moelab"), (True, "moelab")])
+def test_training_is_unchanged_and_counted_once(reentrant, implementation, device, tmp_path):
+    moelab.hf.register()
+    settings = {"attention_dropout": 0.1, "_attn_implementation": "eager"}
+    model, batch = tiny_model("mixtral", device, implementation=implementation, **settings).train(), tiny_batch(device)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    plain = gradients(model, batch)
+    with record(model, tmp_path) as recorder:
+        torch.testing.assert_close(gradients(model, batch), plain, rtol=0, atol=0)
+    assert (len(recorder.trace), recorder.trace.phases) == (24, ("training",))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_replay_trains_the_router_also_through_recomputation(reentrant, device, tmp_path):
+    model, batch = tiny_model("mixtral", device).train(), tiny_batch(device)
+    with record(model, tmp_path):
+        recorded = gradients(model, batch)
+    with replay(model, tmp_path):
+        torch.testing.assert_close(gradients(model, batch), recorded)
+    negate_routers(model)
+    with replay(model, tmp_path):
+        forced = gradients(model, batch)
+    assert not torch.allclose(gradients(model, batch)["logits"], forced["logits"])
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with replay(model, tmp_path):
+        torch.testing.assert_close(gradients(model, batch), forced)
+
+
+class OwnRouter(nn.Module):
+    def __init__(self, choose):
+        super().__init__()
+        self.choose = choose
+
+    def forward(self, x):
+        return None, *self.choose(torch.tensor([0.1, 0.2, 0.3, 0.4], device=x.device).expand(len(x), -1))
+
+
+@pytest.mark.parametrize(
+    ("choose", "message"),
+    [
+        (lambda scores: (scores[:, 2:], scores.argsort()[:, 2:]), "its ids are not a top-2 of scores"),
+        (lambda scores: (scores * (scores > 0.25)).topk(2), "no weight to an expert that it would not choose"),
+    ],
+)
+def test_a_router_that_cannot_be_overruled_is_refused(choose, message, device, tmp_path):
+    model, batch = tiny_model("mixtral", device), tiny_batch(device)
+    with record(model, tmp_path):
+        model(**batch)
+    model.model.layers[1].mlp.gate = OwnRouter(choose)
+    with pytest.raises(ValueError, match=rf"layers\.1\.mlp\.experts .*{message}"), replay(model, tmp_path):
+        model(**batch)
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({}, {"cache_implementation": "static"}),
+        ({"_attn_implementation": "eager", "sliding_window": 3}, {"cache_implementation": "static"}),
+        ({}, {"use_cache": False}),
+        ({}, {"prefill_chunk_size": 3}),
+    ],
+)
+def test_other_ways_to_generate_give_the_same_rows(settings, options, device, tmp_path):
+    model, batch = tiny_model("mixtral", device, **settings), tiny_batch(device, length=5)
+    with record(model, tmp_path / "trace") as recorder:
+        text = model.generate(**batch, max_new_tokens=4, **options)
+    assert len(recorder.trace.select(phase="decoding")) == 2 * 2 * 3
+    assert_as_if_alone(model, recorder.trace, [text[0, :-1], text[1, 2:-1]], tmp_path)
+
+
+class StopsFirstRow(StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return torch.tensor([input_ids.shape[1] == 9, False], device=input_ids.device)
+
+
+@pytest.mark.parametrize("stop", ["end token", "criterion", "criterion without padding"])
+def test_a_finished_sequence_leaves_the_trace(stop, device, tmp_path):
+    model, batch = tiny_model("mixtral", device), tiny_batch(device)
+    free = model.generate(**batch, max_new_tokens=5)
+    end = free[0, 8].item()
+    assert end not in [free[0, 7], *free[1, 7:]]
+    options = {"eos_token_id": {"end token": end, "criterion": VOCAB}.get(stop)}
+    options["stopping_criteria"] = [] if stop == "end token" else [StopsFirstRow()]
+    with record(model, tmp_path / "trace") as recorder:
+        text = model.generate(**batch, max_new_tokens=5, **options)
+    assert torch.equal(text, model.generate(**batch, max_new_tokens=5, **options))
+    first = text[0, :-1] if stop == "criterion without padding" else text[0, :8]
+    assert_as_if_alone(model, recorder.trace, [first, text[1, 2:-1]], tmp_path)
+    with replay(model, recorder.trace):
+        assert torch.equal(model.generate(**batch, max_new_tokens=5, **options), text)
+
+
+def test_sampling_is_unchanged_and_each_sample_has_its_prompts_domain(device, tmp_path):
+    model, batch = tiny_model("mixtral", device), tiny_batch(device)
+
+    def sample():
+        torch.manual_seed(1)
+        return model.generate(**batch, max_new_tokens=2, do_sample=True, num_return_sequences=2)
+
+    with record(model, tmp_path) as recorder:
+        recorder.label(domain=["a", "b"])
+        text = sample()
+    assert torch.equal(text, sample())
+    rows = recorder.trace.select(layer=0, phase="decoding").read()
+    assert (rows.domain.tolist(), rows.token.tolist()) == (["a", "a", "b", "b"], text[:, 7].tolist())
+
+
+def test_searches_that_discard_tokens_say_so(device, tmp_path):
+    model, batch = tiny_model("mixtral", device), tiny_batch(device)
+    with pytest.warns(UserWarning, match="beam search"), record(model, tmp_path / "beams") as recorder:
+        model.generate(**batch, max_new_tokens=3, num_beams=2)
+    rows = recorder.trace.select(layer=0, phase="decoding").read()
+    assert (rows.sequence.tolist(), rows.position.tolist()) == (list(range(4, 12)), [7, 7, 5, 5, 8, 8, 6, 6])
+    with pytest.warns(UserWarning, match="rejected draft tokens"), record(model, tmp_path / "drafts"):
+        model.generate(batch["input_ids"][:1].repeat(1, 2), max_new_tokens=3, prompt_lookup_num_tokens=2)
+
+
+def test_generation_without_a_cache_is_not_replayed(device, tmp_path):
+    model, options = tiny_model("mixtral", device), tiny_batch(device) | {"max_new_tokens": 2, "use_cache": False}
+    with record(model, tmp_path):
+        model.generate(**options)
+    with pytest.raises(ValueError, match="without a cache"), replay(model, tmp_path):
+        model.generate(**options)
+    assert untouched(model)
+
+
+def test_a_decoding_loop_of_ones_own_follows_each_cache(device, tmp_path):
+    model, ids = tiny_model("mixtral", device), tiny_batch(device)["input_ids"]
+    with torch.no_grad(), record(model, tmp_path / "trace") as recorder:
+        outputs = [model(row[None, :4], use_cache=True) for row in ids]
+        for row, output in zip(ids, outputs, strict=True):
+            name = "cache" if "cache" in output else "past_key_values"
+            model(row[None, 4:], **{name: output[name]})
+    assert len(recorder.trace.select(phase="decoding")) == 2 * 2 * 3
+    assert_as_if_alone(model, recorder.trace, ids, tmp_path)
+
+
+@pytest.mark.parametrize("form", ["positional", "embeds", "bool 4D", "additive 4D"])
+def test_padding_is_left_out_however_the_call_shows_it(form, device, tmp_path):
+    model = tiny_model("mixtral", device)
+    ids, mask = tiny_batch(device).values()
+    sees = (mask.bool()[:, None, None] & torch.ones(7, 7, dtype=torch.bool, device=device).tril()).contiguous()
+    with torch.no_grad(), record(model, tmp_path / "trace") as recorder:
+        if form == "positional":
+            model.model(ids, mask)
+        elif form == "embeds":
+            recorder.label(tokens=ids)
+            model(inputs_embeds=model.get_input_embeddings()(ids), attention_mask=mask)
+        else:
+            model(ids, attention_mask=sees if form == "bool 4D" else torch.where(sees, 0, torch.finfo().min))
+    assert_as_if_alone(model, recorder.trace, [ids[0], ids[1, 2:]], tmp_path)
+
+
+def test_a_packed_row_has_the_positions_that_it_was_given(device, tmp_path):
+    model, positions = tiny_model("mixtral", device, torch.bfloat16), [0, 1, 2, 0, 1, 2, 3]
+    with record(model, tmp_path) as recorder:
+        model(tiny_batch(device)["input_ids"], position_ids=torch.tensor([positions], device=device))
+    assert recorder.trace.select(layer=0).read().position.tolist() == positions * 2
+
+
+class Swapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = moelab.MoE(DIM, 8, 3)
+
+    def forward(self, x):
+        return self.layer(x).output
+
+
+def test_moelab_layers_in_a_model_are_recorded_beside_its_own(device, tmp_path):
+    model, batch = tiny_model("mixtral"), tiny_batch(device)
+    model.model.layers[0].mlp = Swapped()
+    with record(model.to(device).eval(), tmp_path / "trace") as recorder:
+        text = model.generate(**batch, max_new_tokens=2)
+    assert [layer.num_experts for layer in recorder.trace.layers] == [3, EXPERTS]
+    assert_as_if_alone(model, recorder.trace, [text[0, :-1], text[1, 2:-1]], tmp_path)
+
+
+def test_a_peft_model_is_recorded_and_replayed(device, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=[], target_parameters=["experts.down_proj"])
+    model, batch = peft.get_peft_model(tiny_model("mixtral", device), config).eval(), tiny_batch(device)
+    with record(model, tmp_path / "trace") as recorder:
+        text = model.generate(**batch, max_new_tokens=2)
+    assert_as_if_alone(model, recorder.trace, [text[0, :-1], text[1, 2:-1]], tmp_path)
+    for layer in model.get_base_model().model.layers:
+        layer.mlp.gate.weight.data.neg_()
+    with record(model, tmp_path / "again") as again, replay(model, recorder.trace):
+        model(**batch)
+    np.testing.assert_array_equal(again.trace.read().experts, recorder.trace.select(call=0).read().experts)
+
+
+def test_a_model_whose_experts_cannot_be_seen_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="JetMoeForCausalLM has no layer to record"):
+        record(tiny_model("jetmoe"), tmp_path)
+
+
+def record_sharded(folder):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    newer = "ep_size" in DistributedConfig.__dataclass_fields__
+    config = DistributedConfig(tp_size=2, **({"ep_size": 2} if newer else {"enable_expert_parallel": True}))
+    model = AutoModelForCausalLM.from_pretrained(folder / "model", distributed_config=config)
+    with torch.no_grad(), record(model, folder / "sharded"):
+        model(**tiny_batch(rank_device()))
+
+
+def test_expert_parallel_ranks_record_global_ids(tmp_path):
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path / "model")
+    with record(model, tmp_path / "whole") as recorder:
+        model(**tiny_batch())
+    launch(record_sharded, 2, tmp_path)
+    trace, whole = traces.load(tmp_path / "sharded"), recorder.trace.read().experts
+    assert trace.layers == recorder.trace.layers
+    shares = [trace.select(rank=rank).read().experts.tolist() for rank in range(2)]
+    assert shares in ([whole.tolist()] * 2, [np.where(whole // 2 == rank, whole, -1).tolist() for rank in range(2)])
