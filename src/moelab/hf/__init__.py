@@ -7,5 +7,6 @@ if find_spec("transformers") is None:
 
 from moelab.hf.experts import register, usage
 from moelab.hf.recording import record, replay
+from moelab.hf.upcycling import upcycle
 
-__all__ = ["record", "register", "replay", "usage"]
+__all__ = ["record", "register", "replay", "upcycle", "usage"]

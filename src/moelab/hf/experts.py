@@ -124,7 +124,7 @@ class Usage:
 
 
 def usage(model: nn.Module) -> Usage:
-    """Which layers of `model` really use moelab. Warns if none does, and raises what their forward pass would refuse.
+    """Which layers of `model` really use moelab. Warns if none does.
 
     transformers accepts the name also for a model whose experts never ask for an implementation.
     """
@@ -135,7 +135,6 @@ def usage(model: nn.Module) -> Usage:
         if not hasattr(type(module), "_apply_gate") or "has_gate" not in module.__dict__:
             continue
         if _chooses_moelab(module):
-            _operands(module)
             (fused if _fused_activation(module) else unfused).append(name)
         else:
             other.append(name)

@@ -1,0 +1,308 @@
+"""transformers models with moelab's experts, held to their own eager loops."""
+
+import copy
+import runpy
+import sys
+
+import peft
+import pytest
+import torch
+from hf_families import EXPERTS, FAMILIES, TOP_K, experts_of, tiny_batch, tiny_model
+from oracle import relative_error
+from torch import nn
+from transformers.activations import ACT2FN
+from transformers.integrations import moe
+
+from moelab import hf
+from moelab.hf import experts as back_end
+from moelab.hf.activations import activation_name
+from moelab.kernels.activations import ACTIVATIONS
+
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing")  # its successor is not in 5.17
+LAYOUTS = ["mixtral", "gpt_oss", "deepseek_v4", "nemotron_h", "aria", "ergo"]
+UNFUSED = {"gpt_oss", "deepseek_v4", "ergo"}
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """The names of moelab's functions, as they are called."""
+    hf.register()
+    seen = []
+
+    def spy(name, function):
+        return lambda *tensors, **options: seen.append(name) or function(*tensors, **options)
+
+    for name in ("fused_moe", "unfused_moe"):
+        monkeypatch.setattr(back_end, name, spy(name, getattr(back_end, name)))
+    return seen
+
+
+def results(model, implementation, batch):
+    """The logits, and the gradient of each parameter that gets one."""
+    model.set_experts_implementation(implementation)
+    model.zero_grad()
+    output = model(**batch, labels=batch["input_ids"], use_cache=False)
+    output.loss.backward()
+    grads = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    return {"logits": output.logits.detach()} | grads
+
+
+def errors(actual, expected):
+    assert actual.keys() == expected.keys()
+    return {name: relative_error(actual[name], expected[name]) for name in expected}
+
+
+def assert_same(actual, expected, tolerance=2e-5):
+    assert {name: error for name, error in errors(actual, expected).items() if not error <= tolerance} == {}
+
+
+def module_inputs(module, device, dtype=torch.float32, tokens=9):
+    weight = module.down_proj
+    x = torch.randn(tokens, weight.shape[2 if module.is_transposed else 1], device=device, dtype=dtype)
+    weights, ids = torch.rand(tokens, EXPERTS, device=device).topk(TOP_K)
+    return x, ids, weights.to(dtype), torch.randn_like(x)
+
+
+def module_results(module, implementation, x, ids, weights, dy):
+    module.config._experts_implementation = implementation
+    leaves = {"x": x.detach().requires_grad_(), "weights": weights.detach().requires_grad_()}
+    y = module(leaves["x"], ids, leaves["weights"])
+    leaves |= dict(module.named_parameters())
+    return {"y": y.detach()} | dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_gradients_and_generated_tokens_are_eager_s(family, device, calls):
+    model, batch = tiny_model(family, device).train(), tiny_batch(device)
+    expected = results(model, "eager", batch)
+    text = model.eval().generate(**batch, max_new_tokens=4, do_sample=False)
+    assert not calls
+    assert_same(results(model.train(), "moelab", batch), expected)
+    assert calls == ["unfused_moe" if family in UNFUSED else "fused_moe"] * 2
+    usage = hf.usage(model)
+    assert (len(usage.fused), len(usage.unfused)) == (calls.count("fused_moe"), calls.count("unfused_moe"))
+
+    assert torch.equal(model.eval().generate(**batch, max_new_tokens=4, do_sample=False), text)
+    assert len(calls) == 2 + 2 * 4
+    model.train().gradient_checkpointing_enable()
+    assert_same(results(model, "moelab", batch), expected)
+
+
+@pytest.mark.parametrize("family", ["olmoe", "gpt_oss"])
+def test_reentrant_checkpointing(family, device, calls):
+    model, batch = tiny_model(family, device).train(), tiny_batch(device)
+    expected = results(model, "eager", batch)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_same(results(model, "moelab", batch), expected)
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_lora_on_the_experts_and_around_them(family, device, calls):
+    model, batch = tiny_model(family, device), tiny_batch(device)
+    targets = [f"experts.{name}" for name, weight in experts_of(model)[0].named_parameters() if weight.dim() == 3]
+    linears = [name for name, module in model.named_modules() if type(module) is nn.Linear]
+    config = peft.LoraConfig(r=2, target_modules=linears[:1], target_parameters=targets, init_lora_weights=False)
+    model = peft.get_peft_model(model, config).train()
+    model.gradient_checkpointing_enable()
+    expected = results(model, "eager", batch)
+    assert sum("experts" in name for name in expected) == 2 * 2 * 2
+    assert_same(results(model, "moelab", batch), expected)
+    assert hf.usage(model).layers == 2
+    assert calls
+
+    torch.optim.SGD(model.parameters(), lr=0.1).step()  # a cached weight would now be stale
+    assert_same(results(model, "moelab", batch), results(model, "eager", batch))
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_every_layout_with_the_sentinels_of_expert_parallelism(family, backend, device, poisoned):
+    hf.register(backend=backend)
+    module = experts_of(tiny_model(family, device))[0]
+    x, ids, weights, dy = module_inputs(module, device)
+    away = (ids == 1) | (torch.arange(len(ids), device=device) == 0)[:, None]
+    expected = module_results(module, "eager", x, ids, weights.masked_fill(away, 0), dy)
+    expected["weights"] = expected["weights"].masked_fill(away, 0)
+    actual = module_results(module, "moelab", x, ids.masked_fill(away, EXPERTS), weights.masked_fill(away, 0), dy)
+    assert_same(actual, expected)
+    assert not any(part.any() for part in (actual["y"][0], actual["x"][0], actual["weights"][away]))
+    assert not actual["down_proj"][1].any()
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("tokens", [0, 1])
+def test_an_idle_rank_gets_zero_gradients(family, tokens, device, poisoned):
+    module = experts_of(tiny_model(family, device))[0]
+    x, ids, weights, dy = module_inputs(module, device, tokens=tokens)
+    found = module_results(module, "moelab", x, torch.full_like(ids[:, :1], EXPERTS), weights[:, :1], dy)
+    assert found["y"].shape == x.shape
+    assert not any(tensor.any() for tensor in found.values())
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_bfloat16_and_autocast_round_no_worse_than_eager(family, device):
+    """On one module and without clamps, since any rounding tips some routers' near-ties and some clamps' gradients."""
+    narrow = experts_of(tiny_model(family, device, torch.bfloat16))[0]
+    narrow.limit = 1e3
+    wide = copy.deepcopy(narrow).float()
+    x, ids, weights, dy = inputs = module_inputs(narrow, device, torch.bfloat16, tokens=200)
+    wide_inputs = x.float(), ids, weights.float(), dy.float()
+    expected = module_results(wide, "eager", *wide_inputs)
+    rounding = max(errors(module_results(narrow, "eager", *inputs), expected).values())
+    for module, given in ((narrow, inputs), (wide, wide_inputs)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=module is wide):
+            actual = module_results(module, "moelab", *given)
+            with torch.no_grad():
+                decoded = module(*(tensor[:1] for tensor in given[:3]))
+        assert {tensor.dtype for tensor in (decoded, *actual.values())} == {given[0].dtype}
+        assert errors(actual, expected)["y"] > 1e-4
+        assert_same(actual, expected, 2 * rounding)
+        assert relative_error(decoded, expected["y"][:1]) < 4 * rounding  # of one token, and so noisier
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_whole_model_trains_in_bfloat16(family, autocast, device):
+    """Every token takes every expert, so no choice can tip."""
+    settings, batch = {"num_experts_per_tok": EXPERTS, "swiglu_limit": 1e3}, tiny_batch(device, length=32)
+    del batch["attention_mask"]
+    model = tiny_model(family, device, torch.bfloat16, **settings).float().train()
+    expected = results(model, "eager", batch)
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        eager, actual = (results(model if autocast else model.bfloat16(), name, batch) for name in ("eager", "moelab"))
+    assert_same(actual, expected, 2 * max(errors(eager, expected).values()))
+
+
+def test_float32_tokens_meet_bfloat16_experts(device):
+    module = experts_of(tiny_model("olmoe", device, torch.bfloat16, "moelab"))[0]
+    x, ids, weights, _ = module_inputs(module, device, torch.bfloat16)
+    torch.testing.assert_close(module(x.float(), ids, weights), module(x, ids, weights).float(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_compiles_whole(family, device, monkeypatch):
+    module = experts_of(tiny_model(family, device))[0]
+    monkeypatch.undo()
+    inputs = module_inputs(module, device)
+    expected = module_results(module, "eager", *inputs)
+    module.compile(fullgraph=True, backend="aot_eager")
+    assert_same(module_results(module, "moelab", *inputs), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_the_host_never_waits(family, device):
+    module = experts_of(tiny_model(family, device, torch.bfloat16))[0]
+    inputs = module_inputs(module, device, torch.bfloat16)
+    expected = module_results(module, "moelab", *inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = module_results(module, "moelab", *inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(actual["y"], expected["y"])
+
+
+def test_weights_are_not_copied(device, monkeypatch):
+    module, given = experts_of(tiny_model("mixtral", device, implementation="moelab"))[0], []
+    monkeypatch.setattr(back_end, "fused_moe", lambda x, w1, w2, *_, **__: given.extend([w1, w2]) or x)
+    module(*module_inputs(module, device)[:3])
+    assert [weight.data_ptr() for weight in given] == [module.gate_up_proj.data_ptr(), module.down_proj.data_ptr()]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_activation_is_fused_only_as_what_it_computes(gated):
+    functions = [ACT2FN[name] for name in ACT2FN if name != "xielu"] + [nn.GELU(), nn.GELU("tanh"), nn.functional.silu]
+    z = torch.linspace(-20, 20, 400, dtype=torch.float64)
+    names = [activation_name(function, gated=gated) for function in functions]
+    assert set(names) == {None} | {name for name, activation in ACTIVATIONS.items() if activation.gated == gated}
+    for function, name in zip(functions, names, strict=True):
+        if name is not None:
+            actual = ACTIVATIONS[name](torch.cat([z, z]) if gated else z)
+            torch.testing.assert_close(actual, function(z) * (z if gated else 1), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("change", ["learned activation", "subclass", "own gate"])
+def test_what_a_user_changes_is_not_fused_away(change, device, calls):
+    class Shifted(nn.SiLU):
+        def forward(self, z):
+            return super().forward(z - 1)
+
+    module = experts_of(tiny_model("mixtral", device))[0]
+    if change == "own gate":
+        module._apply_gate = lambda pre: pre.unflatten(1, (2, -1)).prod(1)
+    else:
+        module.act_fn = Shifted() if change == "subclass" else nn.PReLU(device=device)
+    inputs = module_inputs(module, device)
+    assert_same(module_results(module, "moelab", *inputs), module_results(module, "batched_mm", *inputs))
+    assert calls == ["unfused_moe"]
+
+
+class Packed(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("down_proj", lambda w: nn.Parameter(w.to(torch.float8_e4m3fn)), "unquantised .* got torch.float8_e4m3fn"),
+        ("down_proj", lambda w: nn.Parameter(w.to(torch.int8), requires_grad=False), "got torch.int8"),
+        ("gate_up_proj", lambda w: Packed(w.detach()), "gate_up_proj must be a plain tensor, got Packed"),
+        ("has_bias", lambda _: True, "gate_up_proj_bias must be a plain tensor, got NoneType"),
+        ("is_concatenated", lambda _: False, "rows alternate"),
+        ("has_shortcut", lambda _: True, "has_shortcut=True, which is newer"),
+    ],
+)
+def test_what_it_cannot_compute_is_refused(name, change, message, monkeypatch):
+    assert not back_end._NEWER_OPTIONS
+    monkeypatch.setattr(back_end, "_NEWER_OPTIONS", {"has_shortcut": False})
+    model = tiny_model("mixtral", implementation="moelab")
+    module = experts_of(model)[1]
+    setattr(module, name, change(getattr(module, name, None)))
+    with pytest.raises(NotImplementedError, match=f"cannot compute MixtralExperts: .*{message}"):
+        model(**tiny_batch())
+
+
+def test_a_model_that_never_asks_is_reported(calls):
+    model = tiny_model("jetmoe", implementation="moelab")
+    model(**tiny_batch())
+    with pytest.warns(UserWarning, match="JetMoeForCausalLM: no layer uses moelab"):
+        assert hf.usage(model).layers == len(calls) == 0
+
+
+def test_usage_counts_layer_by_layer():
+    model = tiny_model("mixtral")
+    with pytest.warns(UserWarning, match="0 of 2 layers"):
+        hf.usage(model)
+    model.set_experts_implementation("moelab")
+    assert str(hf.usage(model)) == "2 of 2 layers of experts use moelab, 2 of them fused"
+
+    module = experts_of(model)[1]
+
+    class Elsewhere(type(module)):
+        pass
+
+    module.__class__ = moe.use_experts_implementation(Elsewhere, experts_interface=moe.ExpertsInterface())
+    assert hf.usage(model).other == ("model.layers.1.mlp.experts",)
+
+
+def test_from_pretrained_keeps_names_and_layouts(tmp_path, calls):
+    model, batch = tiny_model("qwen3_moe"), tiny_batch()
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, experts_implementation="moelab")
+    assert relative_error(loaded(**batch).logits, model(**batch).logits) < 1e-5
+    assert len(calls) == 2
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="unknown backend 'fast'"):
+        hf.register(backend="fast")
+    with pytest.raises(TypeError, match="got str"):
+        hf.usage("allenai/OLMoE-1B-7B-0924")
+
+
+def test_without_transformers_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ModuleNotFoundError, match=r"moelab\[hf\]"):
+        runpy.run_path(hf.__file__)

@@ -1,0 +1,319 @@
+"""Dense models whose MLPs become `MoE` layers."""
+
+import copy
+import pickle
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers
+from hf_families import DIM, VOCAB, tiny_batch, tiny_model
+from oracle import relative_error
+from safetensors.torch import load_model
+from torch import nn
+
+import moelab
+from moelab import hf
+
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing")  # its successor is not in 5.17
+SIZES = {"vocab_size": VOCAB, "hidden_size": DIM, "num_hidden_layers": 2, "num_attention_heads": 2}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+WIDE = {"intermediate_size": 48, "num_key_value_heads": 2}
+DENSE = {
+    "gpt2": ({}, "gelu_tanh"),
+    "llama": (WIDE | {"mlp_bias": True}, "swiglu"),
+    "gemma": (WIDE | {"head_dim": 16}, "geglu_tanh"),
+    "phi3": (WIDE, "swiglu"),
+    "gpt_neox": ({"intermediate_size": 48}, "gelu"),
+    "gptj": ({"rotary_dim": 8}, "gelu_tanh"),
+}
+
+
+def dense_model(family="llama", device="cpu", **settings):
+    config = transformers.AutoConfig.for_model(family, **(SIZES | TOKENS | DENSE.get(family, [{}])[0] | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, mean=float(parameter.detach().mean().round()), std=0.2)
+    return model.to(device).eval()
+
+
+def layers_of(model):
+    return [module for module in model.modules() if isinstance(module, moelab.MoE)]
+
+
+def spread(model):
+    """Let the experts differ, so that the routing matters."""
+    for layer in layers_of(model):
+        nn.init.normal_(layer.experts.w2, std=0.2)
+    return model
+
+
+def labelled(batch):
+    real = batch["attention_mask"].bool()
+    return batch | {"labels": batch["input_ids"].masked_fill(~(real & real.roll(1, 1)), -100)}
+
+
+def real_logits(model, batch):
+    with torch.no_grad():
+        return model(**batch).logits[batch["attention_mask"].bool()]
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+@pytest.mark.filterwarnings("error:upcycling")
+def test_pretrained_gpt2_is_unchanged_and_then_learns(device):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(device)
+        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", padding_side="left")
+    except OSError as error:
+        pytest.skip(f"GPT-2 is not cached, and the hub cannot be reached: {error}")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(["One, two, three, four,", "Salt and"], padding=True, return_tensors="pt").to(device)
+    options = {"max_new_tokens": 2, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    logits, text = real_logits(model, batch), model.generate(**batch, **options)
+    assert tokenizer.decode(text[0]).startswith("One, two, three, four, five")
+
+    hf.upcycle(model, 3)
+    assert [layer.experts.activation for layer in layers_of(model)] == ["gelu_tanh"] * 12
+    assert relative_error(real_logits(model, batch).log_softmax(1), logits.log_softmax(1)) < 1e-5
+    assert torch.equal(model.generate(**batch, **options), text)
+
+    last = layers_of(model.requires_grad_(False))[-1].requires_grad_()
+    before = model(**labelled(dict(batch))).loss
+    before.backward()
+    torch.optim.SGD(last.parameters(), lr=1e-3).step()
+    assert model(**labelled(dict(batch))).loss < before
+    assert not torch.equal(last.experts.w2[0], last.experts.w2[1])
+
+
+@pytest.mark.filterwarnings("error:upcycling")
+@pytest.mark.parametrize("family", DENSE)
+def test_outputs_are_unchanged(family, device):
+    dense, batch = dense_model(family, device), tiny_batch(device)
+    model = hf.upcycle(copy.deepcopy(dense), 4)
+    assert [layer.experts.activation for layer in layers_of(model)] == [DENSE[family][1]] * 2
+    assert relative_error(real_logits(model, batch), real_logits(dense, batch)) < 1e-5
+    options = {"max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(model.generate(**batch, **options), dense.generate(**batch, **options))
+
+
+def test_dropout_is_kept(device):
+    dense, batch, found = dense_model("gpt2", device, resid_pdrop=0.5).train(), tiny_batch(device), []
+    for model in (dense, hf.upcycle(copy.deepcopy(dense), 4)):
+        torch.manual_seed(1)
+        found.append(real_logits(model, batch))
+    assert relative_error(*found) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
+def test_bfloat16_stays_bfloat16(family, device):
+    dense, batch = dense_model(family, device), tiny_batch(device)
+    model = hf.upcycle(copy.deepcopy(dense).bfloat16(), 4)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    expected = real_logits(dense, batch)
+    rounding = relative_error(real_logits(dense.bfloat16(), batch), expected)
+    assert relative_error(real_logits(model, batch), expected) < 2 * rounding
+    assert gradients(model.train(), model(**labelled(batch)).loss).isfinite().all()
+
+
+@pytest.fixture(scope="module")
+def llama(device):
+    torch.manual_seed(0)
+    return dense_model("llama", device, num_hidden_layers=1)
+
+
+@pytest.mark.parametrize("gate", moelab.gates.names())
+def test_every_gate_trains_and_warns_just_if_outputs_change(gate, llama, device):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = hf.upcycle(copy.deepcopy(llama), 16, gate)
+    warned = any("changes the model's outputs" in str(warning.message) for warning in caught)
+    varied = tiny_batch(device, length=24)
+    batches = varied, varied | {"input_ids": torch.full_like(varied["input_ids"], 5)}
+    errors = [
+        relative_error(real_logits(model.train(mode), batch), real_logits(llama, batch))
+        for mode in (False, True)
+        for batch in batches
+    ]
+    assert warned == (max(errors) > 1e-5)
+    model(**labelled(varied)).loss.backward()
+    assert layers_of(model)[0].experts.w1.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("gate", "options", "reason"),
+    [
+        ("topk", {"capacity_factor": 1.0}, "have a capacity"),
+        ("topk", {"scale": 2.0}, "sum to between 2 and 2"),
+        ("llama4", {}, "weighs the experts' inputs"),
+        ("longcat", {"top_k": 2}, "identity experts"),
+    ],
+)
+def test_the_warning_says_why(gate, options, reason, llama):
+    with pytest.warns(UserWarning, match=reason):
+        hf.upcycle(copy.deepcopy(llama), 4, gate, **options)
+
+
+@pytest.mark.filterwarnings("error:upcycling")
+def test_some_layers_an_own_gate_and_shared_experts(device):
+    dense, batch = dense_model("llama", device, num_hidden_layers=3), tiny_batch(device)
+    dense.model.layers[2].mlp.requires_grad_(False)
+    gate = moelab.gates.create("gpt_oss", DIM, 4, 3)
+    model = hf.upcycle(copy.deepcopy(dense), 4, gate, layers=[2, 0], shared_experts=1)
+    first, last = layers_of(model)
+    assert (first, last) == (model.model.layers[0].mlp.moe, model.model.layers[2].mlp.moe)
+    assert len({gate, first.gate, last.gate}) == 3
+    assert (first.experts.w1.requires_grad, last.experts.w1.requires_grad) == (True, False)
+    assert relative_error(real_logits(model, batch), real_logits(dense, batch)) < 1e-5
+
+
+def test_the_loss_includes_the_aux_loss_in_training(device):
+    model, batch, own = hf.upcycle(dense_model("llama", device), 4), labelled(tiny_batch(device)), []
+    for layer in layers_of(model):
+        layer.register_forward_hook(lambda _, __, output: own.append(output.aux_loss))
+    held_out = model(**batch)
+    torch.testing.assert_close(held_out.aux_loss, sum(own))
+    assert "aux_loss" not in held_out
+    output = model.train()(**batch)
+    torch.testing.assert_close(output.loss, held_out.loss + held_out.aux_loss)
+    torch.testing.assert_close(model(**batch, return_dict=False)[0], output.loss)
+    torch.testing.assert_close(model.model(**tiny_batch(device)).aux_loss, output.aux_loss)
+    output.aux_loss.backward()
+    assert all(parameter.grad.any() for layer in layers_of(model) for parameter in layer.gate.parameters())
+
+    # As one of Trainer's three equal micro-batches.
+    total = 3 * (batch["labels"][:, 1:] != -100).sum()
+    torch.testing.assert_close(3 * model(**batch, num_items_in_batch=total).loss, output.loss)
+
+
+@pytest.mark.filterwarnings("ignore:upcycling")
+def test_padding_counts_nowhere(device):
+    model = spread(hf.upcycle(dense_model("llama", device), 4, capacity_factor=1.0))
+    padded = {name: tensor[1:] for name, tensor in tiny_batch(device).items()}
+    bare = {name: tensor[:, 2:] for name, tensor in padded.items()}
+    torch.testing.assert_close(model(**padded).aux_loss, model(**bare).aux_loss)
+    assert relative_error(real_logits(model, padded), real_logits(model, bare)) < 1e-5
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_gives_the_layers_each_step_s_mask_and_ids(cache, device):
+    model, batch, seen = hf.upcycle(dense_model("llama", device), 4, "hash", 2), tiny_batch(device), []
+    layers_of(model)[0].register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True)
+    text = model.generate(**batch, max_new_tokens=3, do_sample=False, cache_implementation=cache, disable_compile=True)
+    assert torch.equal(torch.cat([kwargs["token_ids"] for _, kwargs in seen], 1), text[:, :-1])
+    assert torch.equal(seen[0][0][1], batch["attention_mask"].bool())
+    assert all(args[1] is None or args[1].all() for args, _ in seen[1:])
+
+
+@pytest.mark.parametrize("family", [family for family in DENSE if family != "gptj"])
+def test_checkpointing_recomputes_each_call_with_its_own_mask(family, device):
+    model = spread(hf.upcycle(dense_model(family, device), 4, bias_rate=0.01)).train()
+    first = labelled(tiny_batch(device))
+    second, found = {name: tensor.flip(0) for name, tensor in first.items()}, []
+    for each in (model, copy.deepcopy(model)):
+        if each is not model:
+            each.gradient_checkpointing_enable()
+        torch.manual_seed(1)
+        found.append(gradients(each, each(**first, use_cache=False).loss + each(**second, use_cache=False).loss))
+        assert layers_of(each)[0].gate.pending_demand.sum() == 2 * 2 * first["attention_mask"].sum()
+    assert relative_error(*found) < 1e-5
+
+
+@pytest.mark.parametrize(("reentrant", "message"), [(True, "use_reentrant"), (False, "no keyword arguments")])
+def test_checkpointing_that_would_be_wrong_is_refused(reentrant, message, llama, device):
+    model = hf.upcycle(copy.deepcopy(llama), 4).train()
+    if not reentrant:  # as in the families that pass on only the keywords that they know
+        model.model.layers[0].register_forward_pre_hook(
+            lambda _, args, kwargs: (args, {key: kwargs[key] for key in ("attention_mask", "position_embeddings")}),
+            with_kwargs=True,
+        )
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with pytest.raises(NotImplementedError, match=message):
+        model(**labelled(tiny_batch(device))).loss.backward()
+    model.gradient_checkpointing_disable()
+    assert model(**labelled(tiny_batch(device))).aux_loss.requires_grad
+
+
+def test_under_peft_the_aux_loss_is_kept(llama, device):
+    model, batch = hf.upcycle(copy.deepcopy(llama), 4).train(), labelled(tiny_batch(device))
+    expected = model(**batch)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+    actual = adapted(**batch)
+    torch.testing.assert_close((actual.loss, actual.aux_loss), (expected.loss, expected.aux_loss))
+
+
+def test_saving_and_loading(device, tmp_path):
+    def fresh():
+        return hf.upcycle(dense_model("gpt2", device), 4, bias_rate=0.1)
+
+    model, batch = spread(fresh()).train(), tiny_batch(device)
+    model(**labelled(batch)).loss.backward()
+    moelab.update_gates(model.eval())
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    model.save_pretrained(tmp_path)
+    by_torch, by_safetensors = fresh(), fresh()
+    by_torch.load_state_dict(torch.load(tmp_path / "state.pt"))
+    load_model(by_safetensors, tmp_path / "model.safetensors")
+    copies = [by_torch, by_safetensors, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    expected = real_logits(model, batch)
+    spread(model)
+    for loaded in copies:
+        assert layers_of(loaded)[0].gate.balance_bias.any()
+        assert torch.equal(real_logits(loaded, batch), expected)
+
+
+class Clamped(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=30)) * self.up_proj(x))
+
+
+class DropsInside(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.dropout(self.act_fn(self.gate_proj(x)) * self.up_proj(x)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"act_fn": nn.Mish()}, "not those of two projections"),
+        ({"__class__": Clamped}, "not those of two projections"),
+        ({"__class__": DropsInside, "dropout": nn.Dropout(0.1)}, "not those of two projections"),
+        ({"act_fn": nn.PReLU()}, r"its parameters are in \['act_fn', "),
+        ({"up_proj": nn.Sequential(nn.Linear(DIM, 48))}, "up_proj is a torch.*Sequential"),
+        ({"up_proj": nn.Linear(DIM, 48, bias=False)}, "only some of its projections have a bias"),
+        ({"up_proj": nn.Linear(DIM, 48, device="meta")}, "on meta"),
+    ],
+)
+def test_an_unknown_last_mlp_is_refused_and_nothing_changes(changes, message):
+    model = dense_model()
+    for name, value in changes.items():
+        setattr(model.model.layers[1].mlp, name, value)
+    modules = list(model.modules())
+    with pytest.raises(NotImplementedError, match=rf"cannot upcycle model\.layers\.1\.mlp.*{message}"):
+        hf.upcycle(model, 4)
+    assert list(model.modules()) == modules
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "error", "message"),
+    [
+        (lambda: nn.Linear(2, 2), {}, TypeError, "got Linear"),
+        (lambda: tiny_model("mixtral"), {}, NotImplementedError, "a MixtralSparseMoeBlock"),
+        (lambda: dense_model("bloom"), {}, NotImplementedError, "not the tokens alone"),
+        (lambda: dense_model("opt", ffn_dim=8), {}, NotImplementedError, "none of its blocks"),
+        (lambda: hf.upcycle(dense_model(), 2), {}, ValueError, "already upcycled"),
+        (dense_model, {"layers": [2]}, ValueError, "from 0 to 1, got 2"),
+        (dense_model, {"layers": 1}, ValueError, "at least one block's number, got 1"),
+        (dense_model, {"gate": "best"}, ValueError, "unknown gate 'best'"),
+        (dense_model, {"activation": "relu"}, TypeError, "activation is read from the model"),
+    ],
+)
+def test_bad_arguments(build, options, error, message):
+    with pytest.raises(error, match=message):
+        hf.upcycle(build(), 4, **options)
