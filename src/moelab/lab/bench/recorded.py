@@ -1,10 +1,11 @@
-"""Loads from the routing of trained lab models."""
+"""Loads from real routing: that of a trace, or of a trained lab model."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from moelab import traces
 from moelab.checks import check_choice
 from moelab.lab import checkpoint
 from moelab.lab.bench.cases import SHAPES
@@ -25,12 +26,18 @@ _SHORT_RUNS = {"smoke": (1, 1, 1), "cpu": (1, 30, 16), "gpu": (2, 200, 64)}
 
 
 def find_load(text: str, device: torch.device, source: str | None = None, text_field: str = "text") -> Load:
-    """A load by its name, or that of the run in the folder `text`, which was trained on the corpus `source`."""
+    """A load by its name, a trace's as `folder` or `folder:layer`, or that of a run trained on the corpus `source`."""
     for load in (BALANCED, SKEWED):
         if text == load.name:
             return load
     if not (path := Path(text, _CHECKPOINT)).is_file():
-        raise ValueError(f"a load is balanced, skewed or a folder that moelab train saved, but there is no {path}")
+        folder, _, layer = (text, "", "") if Path(text).is_dir() else text.rpartition(":")
+        if folder and any(Path(folder).glob("*.parquet")):
+            return _traced(folder, layer)
+        raise ValueError(
+            "a load is balanced, skewed or a folder that holds a trace or a run of moelab train, "
+            f"but there is no trace at {text} and no {path}"
+        )
     vocab_size = checkpoint.load(path)["run"]["corpus"]["vocab_size"]
     return _recorded(path, load_corpus(source, vocab_size=vocab_size, text_field=text_field), device, _TOKENS)
 
@@ -47,6 +54,24 @@ def short_run_load(
     path = cache / run_key(config, corpus, device) / _CHECKPOINT
     train(config, corpus, device=device, checkpoint=path, progress=False)
     return _recorded(path, corpus, device, tokens)
+
+
+def _traced(folder: str, layer: str) -> Load:
+    """The choices before capacity of the last tokens of `layer`, a number or a name; by default of the last layer."""
+    trace = traces.load(folder)
+    wanted = int(layer) if layer.isdecimal() else layer or len(trace.layers) - 1
+    name, ids, num_experts = f"{trace.path.name}:{layer}".removesuffix(":"), None, 0
+    for rows in trace.select(layer=wanted).batches():
+        chosen, num_experts = torch.from_numpy(rows.chosen), trace.layers[rows.layer[0]].num_experts
+        if ((chosen < 0) | (chosen >= num_experts)).any() or (ids is not None and ids.shape[1] != chosen.shape[1]):
+            raise ValueError(
+                f"the benchmark gives every token the same number of real experts, but layer {wanted} of {folder} "
+                "does not"
+            )
+        ids = (chosen if ids is None else torch.cat([ids, chosen]))[-_TOKENS:]
+    if ids is None:
+        raise ValueError(f"the trace {folder} has no rows of layer {wanted}")
+    return Load.replaying(name, ids, num_experts)
 
 
 @torch.no_grad()

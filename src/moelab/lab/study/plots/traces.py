@@ -1,0 +1,107 @@
+"""Figures of traced models, from the rows of `study.traces`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from moelab.lab import metrics
+from moelab.lab.study.plots.style import COLOURS, MARKERS, new_panels
+from moelab.lab.study.stats import interval
+from moelab.lab.study.traces import Row, by_arm, values
+
+
+def load(rows: Sequence[Row]) -> Figure:
+    """Each expert's load in each layer, for the first run of each arm."""
+    arms = by_arm(rows)
+    figure, panels = new_panels(len(arms), height=max(2.4, 0.12 * len(rows[0]["load"])), sharey=True)
+    for axes, (arm, (row, *_)) in zip(panels, arms.items(), strict=True):
+        image = _heat(axes, metrics.load(row["load"]).clip(min=0.1), norm=LogNorm(0.1, 10), cmap="PuOr_r")
+        axes.set(title=arm, xlabel="expert")
+    panels[0].set_ylabel("MoE layer")
+    figure.colorbar(image, ax=panels, label="load / even load", extend="both", format="%g")
+    return figure
+
+
+def specialisation(rows: Sequence[Row]) -> Figure:
+    """The bits of each layer, with the 95% interval over seeds, above the range of each run's shuffled control."""
+    arms = by_arm(rows)
+    figure, (axes,) = new_panels(1)
+    for index, (arm, own) in enumerate(arms.items()):
+        (means, margins), control = _over_seeds(values(own, "bits")), values(own, "control")
+        places = np.arange(len(means)) + 0.08 * (index - (len(arms) - 1) / 2)
+        style = {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+        axes.errorbar(places, means, margins, capsize=3, label=arm, **style)
+        low, high = control[:, 0].min(0), control[:, 2].max(0)
+        label = None if index else "domains shuffled: 95% of shuffles"
+        axes.bar(places, high - low, 0.07, low, color="#999999", label=label)
+    axes.set(xlabel="MoE layer", ylabel="information between\ndomain and expert (bits)", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def shares(rows: Sequence[Row]) -> Figure:
+    """The experts that serve each domain in one layer, for the first run of each arm."""
+    firsts = [own[0] for own in by_arm(rows).values()]
+    figure, panels = new_panels(len(firsts), height=max(2.4, 0.2 * len(rows[0]["domains"])), sharey=True)
+    tables = 100 * values(firsts, "shares")
+    for axes, row, table in zip(panels, firsts, tables, strict=True):
+        image = _heat(axes, table, vmin=0, vmax=np.nanmax(tables), cmap="cividis")
+        axes.set(title=f"{row['arm']}, layer {row['layer']}", xlabel="expert")
+        axes.set_yticks(range(len(table)), row["domains"], parse_math=False)
+    figure.colorbar(image, ax=panels, label="% of the domain's tokens")
+    return figure
+
+
+def coactivation(rows: Sequence[Row]) -> Figure:
+    """Of one layer, for the first run of each arm. The diagonal and idle experts are blank."""
+    firsts = [own[0] for own in by_arm(rows).values()]
+    figure, panels = new_panels(len(firsts), height=4.4, sharey=True)
+    for axes, row, table in zip(panels, firsts, 100 * values(firsts, "coactivation"), strict=True):
+        np.fill_diagonal(table, np.nan)
+        image = _heat(axes, table, vmin=0, vmax=100, cmap="cividis")
+        axes.set(title=f"{row['arm']}, layer {row['layer']}", xlabel="expert j", aspect="equal")
+    panels[0].set_ylabel("expert i")
+    figure.colorbar(image, ax=panels, label="% of i's tokens that j serves too")
+    return figure
+
+
+def saturation(rows: Sequence[Row], published: dict[float, float]) -> Figure:
+    """Each layer's overlap with its final choices, with 95% intervals over seeds, and `published` points."""
+    arms = by_arm(rows)
+    figure, panels = new_panels(len(arms), height=3.8, sharey=True)
+    for axes, (arm, own) in zip(panels, arms.items(), strict=True):
+        done, overlap = np.array(own[0]["steps"]) / own[0]["steps"][-1], values(own, "overlap")
+        layers = overlap.shape[2]
+        colours = COLOURS if layers < len(COLOURS) else colormaps["cividis"](np.linspace(0, 1, layers))
+        for layer in range(layers):
+            style = {"color": colours[layer], "marker": MARKERS[layer % len(MARKERS)], "markersize": 4}
+            axes.errorbar(done, *_over_seeds(overlap[:, :, layer]), capsize=2, label=f"layer {layer}", **style)
+        axes.plot(done, values(own, "shuffled").mean((0, 2)), "--", color="#666666", label="another token's choices")
+        axes.plot(done, values(own, "chance").mean((0, 2)), ":", color="#666666", label="chance, k / E")
+        axes.plot(list(published), list(published.values()), "k*", markersize=10, label="OLMoE, its best layers")
+        axes.set(title=arm, xlabel="share of training", ylim=(0, 1.03))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+    panels[0].set_ylabel("choices shared with the final model")
+    panels[-1].legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def _heat(axes: Axes, table: np.ndarray, **options: Any) -> AxesImage:
+    axes.grid(False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return axes.imshow(table, aspect="auto", interpolation="nearest", **options)
+
+
+def _over_seeds(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    means, margins = np.array([interval(column) for column in table.T]).T
+    return means, np.nan_to_num(margins, posinf=0)
