@@ -98,7 +98,7 @@ def test_each_target_is_judged_by_its_own_measurement():
         "163840 tokens, forward: peak memory per token over that at 16384": (1, "met"),
         "163840 tokens in chunks: peak memory besides the output over that at 16384": (1, "met"),
     }
-    verdicts = {claim: verdict for claim, verdict, _ in targets.claims(judged)}
+    verdicts = {claim["claim"]: claim["outcome"] for claim in targets.claims(judged)}
     assert verdicts["1024 tokens, graph: time over the ceiling"] == "not measured"
 
 

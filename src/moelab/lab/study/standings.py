@@ -102,3 +102,10 @@ def memory(runs: Mapping[str, Record]) -> pd.DataFrame:
     for (*where, shape), mib in cells.items():
         table.setdefault(shape, {})[tuple(where)] = mib
     return pd.DataFrame(table)
+
+
+def kept(rows: pd.DataFrame, tokens: int) -> pd.DataFrame:
+    """The rows `of_runs` at `tokens` that know the memory kept for backward: `kept`, in T·K·2I bfloat16 values."""
+    rows = rows.reindex(columns=["run", "contender", "shape", "tokens", "top_k", "hidden_dim", "kept_mib"]).dropna()
+    rows = rows[rows["tokens"] == tokens]
+    return rows.assign(kept=rows["kept_mib"] * 2**20 / (rows["tokens"] * rows["top_k"] * 2 * rows["hidden_dim"] * 2))

@@ -1,5 +1,6 @@
 """One notebook's folder: its measurements, figures and claims."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +20,13 @@ from moelab.lab.devices import find_device
 from moelab.lab.provenance import describe
 from moelab.lab.study import tables
 from moelab.lab.study.claims import CLAIMS, FAILED, HOLDS, NOT_JUDGED, PUBLISHED, ClaimsFailed
+from moelab.lab.study.plots import legibility
 from moelab.lab.study.stats import interval, verdict
 from moelab.lab.sweep import Runs, sweep
 from moelab.storage import atomic, load_json, save_json
 
 SEPARATE = "separate"
+_DPI = 130
 
 
 class Study:
@@ -127,8 +130,13 @@ class Study:
         return load_json(kind, path)
 
     def save(self, name: str, figure: Figure) -> Figure:
+        """Save `figure` as the picture `name`, and warn of what makes it hard to read."""
+        shown_dpi, figure.dpi = figure.dpi, _DPI  # the checks measure the texts as they were drawn
         with atomic(self.folder / f"{name}.png") as scratch:
-            figure.savefig(scratch, format="png", dpi=130)
+            figure.savefig(scratch, format="png", dpi=_DPI)
+        for problem in (*legibility.faults(figure), *legibility.overlaps(figure)):
+            warnings.warn(f"in the picture {name!r}, {problem}", stacklevel=2)
+        figure.dpi = shown_dpi
         self._pictures.append(name)
         plt.close(figure)  # the cell shows the returned figure, once
         return figure

@@ -38,7 +38,10 @@ def results(runs: Runs) -> pd.DataFrame:
 
 
 def quantized(runs: Runs) -> pd.DataFrame:
-    """A row for each (scheme, seed) of one arm's runs: the loss before and after, and its `rise` in millinats."""
+    """A row for each (scheme, seed) of one arm's runs: the loss before and after, and its `rise` in millinats.
+
+    `percent` is the same rise as a share of the loss before.
+    """
     (seeds,) = runs.values()
     rows = {
         (scheme, run["config"]["seed"]): {"before": run["held_out"]["loss"], "after": run["quantized"][scheme]["loss"]}
@@ -46,14 +49,24 @@ def quantized(runs: Runs) -> pd.DataFrame:
         for run in seeds
     }
     table = pd.DataFrame(rows.values(), pd.MultiIndex.from_tuples(rows, names=["arm", "seed"]))
-    return table.assign(rise=1e3 * (table["after"] - table["before"]))
+    return table.assign(
+        rise=1e3 * (table["after"] - table["before"]), percent=100 * (table["after"] / table["before"] - 1)
+    )
+
+
+def seed_errors(runs: Runs) -> pd.DataFrame:
+    """The error of the quantised experts by (layer, seed) of one arm's runs, with a column for each scheme."""
+    (seeds,) = runs.values()
+    errors = {
+        run["config"]["seed"]: pd.DataFrame({name: scored["errors"] for name, scored in run["quantized"].items()})
+        for run in seeds
+    }
+    return pd.concat(errors, names=["seed", "layer"]).swaplevel().sort_index()
 
 
 def layer_errors(runs: Runs) -> pd.DataFrame:
-    """The error of each layer's quantised experts in the mean over one arm's runs, with a column for each scheme."""
-    (seeds,) = runs.values()
-    errors = {name: np.mean([run["quantized"][name]["errors"] for run in seeds], 0) for name in seeds[0]["quantized"]}
-    return pd.DataFrame(errors).rename_axis("layer")
+    """The `seed_errors` of each layer, in the mean over seeds."""
+    return seed_errors(runs).groupby("layer").mean()
 
 
 def history(runs: Runs) -> pd.DataFrame:

@@ -24,6 +24,9 @@ OVER_BASELINE = {
     ("forward", 16, "graph"): (1.02, 1.04, 1.04, 1.02),
     ("forward", 1, "graph"): (1.05, 1.30, 1.25, 1.05),
 }
+_MEGABLOCKS = " Gale et al. 2022, figure 9: the products alone reach 98.6% of cuBLAS's speed."
+# Notebook 03's pictures, by the end of a target's name. All the targets are also in the picture "targets".
+_PICTURES = {"ceiling": "baseline", "floor": "baseline", "eager grouped_mm": "throughput", "lmdeploy": "eight_bit"}
 
 
 class _Target(NamedTuple):
@@ -156,12 +159,20 @@ def table(judged: pd.DataFrame) -> pd.DataFrame:
     return wide.reindex(judged["target"].unique(), columns=judged["shape"].unique()).fillna("")
 
 
-def claims(judged: pd.DataFrame) -> Iterator[tuple[str, str, str]]:
-    """For `Study.report`: each target with its worst verdict."""
+def claims(judged: pd.DataFrame) -> Iterator[dict[str, str]]:
+    """`Study.report`'s arguments for each target, with its worst verdict."""
     for name, rows in judged.groupby("target", sort=False):
         worst = next(
             word for word in ("missed", "not judged", "not measured", "a tie", "met") if word in set(rows["verdict"])
         )
         where = "" if rows["verdict"].nunique() == 1 else " on " + ", ".join(rows[rows["verdict"] == worst]["shape"])
         evidence = ", ".join(f"{row.shape} {row.ratio:.3f} ({row.limit})" for row in rows.dropna().itertuples())
-        yield str(name), worst + where, evidence or "it is not in this run"
+        alike = rows["limit"].nunique() == 1 and len(rows) == judged["shape"].nunique()
+        limits = rows["limit"].iloc[0] if alike else ", ".join(f"{row.shape} {row.limit}" for row in rows.itertuples())
+        yield {
+            "claim": str(name),
+            "outcome": worst + where,
+            "evidence": evidence or "it is not in this run",
+            "paper": f"Our own target on Hopper: {limits}.{_MEGABLOCKS * str(name).endswith('over the ceiling')}",
+            "picture": next((picture for end, picture in _PICTURES.items() if str(name).endswith(end)), "targets"),
+        }

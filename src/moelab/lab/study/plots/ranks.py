@@ -7,31 +7,33 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from moelab.lab import metrics
-from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, intervals, new_panels
+from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, SEEDS, intervals, new_panels
 from moelab.lab.study.tables import paired
 
 
 def rank_load(traffic: pd.DataFrame, arms: Sequence[str]) -> Figure:
     """Each rank's load in the last layer, during the first seed's run."""
     own = traffic[(traffic["seed"] == traffic["seed"].iloc[0]) & (traffic["layer"] == traffic["layer"].max())]
-    figure, panels = new_panels(len(arms), sharey=True)
+    figure, panels = new_panels(len(arms), height=3.6, sharey=True)
     for axes, arm in zip(panels, arms, strict=True):
         received = own[own["arm"] == arm].pivot(index="step", columns="rank", values="received")
-        axes.set_prop_cycle(color=COLOURS)
-        axes.plot(received.index, metrics.load(received), label=[f"rank {rank}" for rank in received])
+        for rank, load in enumerate(metrics.load(received).T):
+            looks = {"marker": MARKERS[rank % len(MARKERS)], "markevery": (2 * rank % 8, 8), "markersize": 4}
+            axes.plot(received.index, load, label=f"rank {rank}", **looks)
         axes.set(title=arm, xlabel="step")
     panels[0].set(ylabel="routes received / even load", ylim=(0, None))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    figure.suptitle("The last layer of the first seed's run")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=8)
     return figure
 
 
 def by_budget(table: pd.DataFrame, fractions: Mapping[str, float], baseline: str) -> Figure:
     """Traffic, rerouting, and the losses less the baseline's of the same seed, against each arm's outgoing fraction."""
     arms, places = list(fractions), np.arange(len(fractions))
-    figure, panels = new_panels(3, height=3.6)
+    figure, panels = new_panels(3, height=3.9)
     for axes, column in zip(panels, ("leaving", "rerouted_share"), strict=False):
         axes.errorbar(places, *intervals(table, column, arms), color=COLOURS[0], marker="o", label="measured")
-        axes.set_title(LABELS[column], fontsize="medium")
+        axes.set_ylabel(LABELS[column])
     budgets = [np.nan if arm == baseline else fraction for arm, fraction in fractions.items()]
     panels[0].plot(places, budgets, "_", markersize=24, color=COLOURS[3], label="budget")
     losses = paired(table[["causal_loss", "loss"]], baseline)
@@ -40,10 +42,11 @@ def by_budget(table: pd.DataFrame, fractions: Mapping[str, float], baseline: str
         panels[2].errorbar(
             places + 0.08 * index, means, margins, color=COLOURS[index], marker=MARKERS[index], label=name
         )
-    panels[2].set_title(f"held-out loss less that of '{baseline}'", fontsize="medium")
+    panels[2].set_ylabel(f"held-out loss less that of '{baseline}'\n(nats per token)")
     for axes in panels:
         axes.set_xticks(places, [arm if arm == baseline else f"{fractions[arm]:g}" for arm in arms])
-        axes.set_xlabel("outgoing fraction")
+        axes.set_xlabel("outgoing fraction (routes per token)")
     for axes in panels[::2]:
-        axes.legend(frameon=False)
+        axes.legend()
+    figure.suptitle(SEEDS)
     return figure

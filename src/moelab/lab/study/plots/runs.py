@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.ticker import MultipleLocator
 
 from moelab.lab import metrics
-from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, intervals, new_panels, plain_log_ticks
+from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, SEEDS, intervals, new_panels, plain_log_ticks
 from moelab.lab.sweep import Runs
 
 
@@ -25,13 +26,14 @@ def load_over_time(runs: Runs, arms: Sequence[str], layer: int = -1) -> Figure:
         axes.grid(False)
         axes.locator_params(integer=True, nbins=4)
     panels[0].set_ylabel("expert, by last load")
+    figure.suptitle("One layer of the first seed's run")
     figure.colorbar(mesh, ax=panels, label="load / even load", extend="min", format="%g")
     return figure
 
 
 def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Iterable[str]], scale: str = "log") -> Figure:
     """`column` over training, a panel for each group of arms: the seeds' mean, shaded from least to most."""
-    figure, panels = new_panels(len(groups), height=4, sharey=True)
+    figure, panels = new_panels(len(groups), height=4.4, sharey=True)
     for axes, (title, arms) in zip(panels, groups.items(), strict=True):
         for index, arm in enumerate(arms):
             by_step, style = history[history["arm"] == arm].groupby("step")[column], index % len(COLOURS)
@@ -40,22 +42,24 @@ def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Iterable[str
         axes.set(title=title, xlabel="step", yscale=scale)
         if scale == "log":
             plain_log_ticks(axes)
-        axes.legend(frameon=False, fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))
-    panels[0].set_ylabel(f"{LABELS[column]} of the batch")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2))
+    panels[0].set_ylabel(LABELS[column])
+    figure.suptitle("Single training batches: the seeds' mean, shaded from the least to the most")
     return figure
 
 
 def by_arm(table: pd.DataFrame, columns: Sequence[str]) -> Figure:
     """Each seed as a grey dot, and the mean with its 95% interval."""
     arms = list(table.index.unique("arm"))
-    figure, panels = new_panels(len(columns), height=1 + 0.28 * len(arms), sharey=True)
+    figure, panels = new_panels(len(columns), height=1.3 + 0.28 * len(arms), sharey=True)
     for axes, column in zip(panels, columns, strict=True):
-        axes.plot(table[column], [arms.index(arm) for arm, _ in table.index], ".", color="#999999")
+        axes.plot(table[column], [arms.index(arm) for arm, _ in table.index], ".", color="#666666", zorder=3)
         means, margins = intervals(table, column, arms)
         axes.errorbar(means, range(len(arms)), xerr=margins, fmt="|", markersize=10, color=COLOURS[0])
         axes.set(xlabel=LABELS[column], ymargin=max(0.05, 0.5 / len(arms)))
     panels[0].set_yticks(range(len(arms)), arms)
     panels[0].invert_yaxis()
+    figure.suptitle(f"{SEEDS}. Each dot is a seed")
     return figure
 
 
@@ -70,8 +74,25 @@ def by_setting(
             style, places = index % len(COLOURS), np.arange(len(arms)) + 0.06 * (index - (len(lines) - 1) / 2)
             axes.errorbar(places, means, margins, color=COLOURS[style], marker=MARKERS[style], markersize=4, label=name)
             axes.set_xticks(range(len(arms)), list(arms))
-        axes.set(xlabel=label, title=LABELS[column])
+        axes.set(xlabel=label, ylabel=LABELS[column])
         if column == "step_ms":
             axes.set_ylim(0, 1.2 * axes.get_ylim()[1])
-    panels[0].legend(frameon=False)
+    figure.suptitle(SEEDS)
+    panels[0].legend()
+    return figure
+
+
+def served_counts(runs: Runs, arms: Sequence[str], tile: int) -> Figure:
+    """The routes that each expert served in the first seed's last layer, with a line at each multiple of `tile`."""
+    figure, panels = new_panels(len(arms), height=3.6, sharey=True)
+    for axes, arm in zip(panels, arms, strict=True):
+        points = runs[arm][0]["history"]
+        tiles = np.array([metrics.served(point)[-1] for point in points]) / tile
+        axes.plot([point["step"] for point in points], tiles, ".", color=COLOURS[0], markersize=3)
+        axes.set(title=arm, xlabel="step")
+        axes.yaxis.set_minor_locator(MultipleLocator(1))
+        axes.grid(which="minor", axis="y", alpha=0.25)
+        axes.locator_params(integer=True, nbins=4)
+    panels[0].set_ylabel(f"routes served (tiles of {tile})")
+    figure.suptitle("The last layer of the first seed's run. Each dot is an expert")
     return figure

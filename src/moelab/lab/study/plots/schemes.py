@@ -1,23 +1,26 @@
 """Figures of the 8-bit schemes."""
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from moelab.lab.study.plots.style import COLOURS, MARKERS, new_panels, plain_log_ticks
+from moelab.lab.study.plots.style import COLOURS, MARKERS, intervals, new_panels, plain_log_ticks
 
 
 def scheme_errors(outliers: pd.DataFrame, layers: pd.DataFrame) -> Figure:
-    """Errors with a column for each scheme, by the size of an outlier and by the layer of a trained model."""
-    figure, panels = new_panels(2, sharey=True)
-    titles = ("Gaussian data with one outlying channel", "trained models, held-out text")
-    for axes, table, title in zip(panels, (outliers, layers), titles, strict=True):
-        for index, scheme in enumerate(table):
-            axes.semilogy(100 * table[scheme], color=COLOURS[index], marker=MARKERS[index], markersize=5, label=scheme)
-        axes.set(title=title)
-    panels[0].set(xscale="log", xlabel="size of the outlier", ylabel="relative L2 error (%)")
-    panels[1].set(xlabel="layer")
-    for axes, table in zip(panels, (outliers, layers), strict=True):
-        axes.set_xticks(table.index, [f"{place:g}" for place in table.index])
+    """Errors with a column for each scheme: by the size of an outlier, and by (layer, seed) of trained models."""
+    figure, (left, right) = new_panels(2, sharey=True)
+    depths = list(layers.index.unique("layer"))
+    for index, scheme in enumerate(outliers):
+        looks = {"color": COLOURS[index], "marker": MARKERS[index], "markersize": 5, "label": scheme}
+        shift = 0.08 * (index - (outliers.shape[1] - 1) / 2)  # the two FP8 schemes would hide each other
+        left.semilogy(np.arange(len(outliers)) + shift, 100 * outliers[scheme].to_numpy(), **looks)
+        right.errorbar(np.arange(len(depths)) + shift, *intervals(100 * layers, scheme, depths), **looks)
+    left.set(title="Gaussian data with one outlying channel", ylabel="relative L2 error (%)")
+    left.set_xlabel("size of the outlier (× the other channels)")
+    right.set(title="trained models on held-out text, with 95% intervals over seeds", xlabel="layer")
+    for axes, places in ((left, outliers.index), (right, depths)):
+        axes.set_xticks(range(len(places)), [f"{place:g}" for place in places])
         plain_log_ticks(axes)
-    panels[0].legend(frameon=False)
+    left.legend()
     return figure

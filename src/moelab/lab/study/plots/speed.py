@@ -1,5 +1,7 @@
 """Figures of a benchmark."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -7,7 +9,16 @@ from matplotlib.figure import Figure
 
 from moelab.lab.bench.cases import SHAPES
 from moelab.lab.bench.roster import CEILING, COMPILED, FLOOR, OWN
-from moelab.lab.study.plots.style import COLOURS, MARKERS, bar_places, new_panels, plain_log_ticks
+from moelab.lab.study.plots.style import (
+    COLOURS,
+    MARKERS,
+    PERCENTILES,
+    bar_looks,
+    bar_places,
+    new_panels,
+    plain_log_ticks,
+    whiskers,
+)
 from moelab.lab.study.targets import OVER_BASELINE, PASSES, title
 
 # Each contender's colour and marker.
@@ -26,9 +37,9 @@ CONTENDERS = {
 EIGHT_BIT = {
     "moelab int8": (COLOURS[0], "o-"),
     "lmdeploy int8": (COLOURS[0], "P--"),
-    "moelab fp8": (COLOURS[1], "o-"),
-    "lmdeploy fp8": (COLOURS[1], "P--"),
-    "moelab fp8_block": (COLOURS[2], "o-"),
+    "moelab fp8": (COLOURS[1], "s-"),
+    "lmdeploy fp8": (COLOURS[1], "X--"),
+    "moelab fp8_block": (COLOURS[2], "D-"),
 }
 
 
@@ -40,14 +51,20 @@ def _legend(figure: Figure, panels: list[Axes], columns: int = 8) -> None:
     known = [*CONTENDERS, *EIGHT_BIT]
     labels = sorted(handles, key=lambda label: known.index(label) if label in known else len(known))
     shown = [handles[label] for label in labels]
-    figure.legend(shown, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize="small")
+    figure.legend(shown, labels, loc="outside lower center", ncols=columns)
 
 
-def _mark(axes: Axes, name: str, x: pd.Series, y: pd.Series, size: float) -> None:
+def _mark(axes: Axes, name: str, x: pd.Series, y: pd.Series, spans: list[pd.Series], size: float) -> None:
     """moelab's marks are small, full and on top, so that they hide no other."""
     colour, marker = CONTENDERS[name]
     face, size, layer = (colour, 0.6 * size, 3) if name == OWN else ("none", size, 2)
+    axes.errorbar(x, y, spans, fmt="none", color=colour, lw=0.8, zorder=layer)
     axes.plot(x, y, marker, mec=colour, mfc=face, ms=size, zorder=layer, label=name)
+
+
+def _bar_looks(name: str) -> dict[str, Any]:
+    """A contender has one hatch in every figure."""
+    return bar_looks(CONTENDERS[name][0], list(CONTENDERS).index(name))
 
 
 def _in_best_mode(rows: pd.DataFrame) -> pd.DataFrame:
@@ -61,7 +78,7 @@ def _rate_unit(tflops: float) -> tuple[str, int]:
 
 
 def throughput(rows: pd.DataFrame, device: str) -> Figure:
-    """Speed at the largest batch. Whiskers reach from the 10th to the 90th percentile."""
+    """Speed at the largest batch."""
     rows = rows[
         (rows["tokens"] == rows["tokens"].max()) & (rows["mode"] == "eager") & rows["contender"].isin(CONTENDERS)
     ]
@@ -72,15 +89,14 @@ def throughput(rows: pd.DataFrame, device: str) -> Figure:
         names = [name for name in CONTENDERS if name in set(part["contender"])]
         for index, name in enumerate(names):
             own = part[part["contender"] == name].set_index("shape").reindex(shapes)
-            whiskers = [abs(own["rate"] * (own["ms"] / own[edge] - 1)) for edge in ("ms_p90", "ms_p10")]
-            places, colour = bar_places(len(shapes), index, len(names)), CONTENDERS[name][0]
-            bars = axes.bar(places, own["rate"], 0.8 / len(names), yerr=whiskers, color=colour, label=name)
+            places, spans = bar_places(len(shapes), index, len(names)), whiskers(own["rate"], own, inverse=True)
+            bars = axes.bar(places, own["rate"], 0.8 / len(names), yerr=spans, label=name, **_bar_looks(name))
             axes.bar_label(bars, fmt="{:.0f}", fontsize=7, rotation=90, padding=2)
         axes.set_xticks(range(len(shapes)), shapes)
         axes.xaxis.grid(False)
         axes.set(title=PASSES[str(kind)], ymargin=0.1)
     panels[0].set_ylabel(f"{unit} (higher is better)")
-    figure.suptitle(f"{rows['tokens'].max()} tokens on {device}")
+    figure.suptitle(f"{rows['tokens'].max()} tokens on {device}. {PERCENTILES}")
     _legend(figure, panels)
     return figure
 
@@ -99,7 +115,8 @@ def over_baseline(rows: pd.DataFrame) -> Figure:
             for place in places:
                 axes.axvspan(place - 0.3 / len(runs), place + 0.3 / len(runs), color="#F2F2F2", lw=0, zorder=0)
             for name, own in part[part["run"] == run].groupby("contender"):
-                _mark(axes, str(name), places[own["shape"]], own["over_baseline"], 8)
+                ratios = own["over_baseline"]
+                _mark(axes, str(name), places[own["shape"]], ratios, whiskers(ratios, own), 8)
         if limits := OVER_BASELINE.get((kind, tokens, mode)):
             centres, own_limits = np.arange(len(shapes)), pd.Series(limits, list(SHAPES))[shapes]
             axes.hlines(own_limits, centres - 0.4, centres + 0.4, "#000000", lw=1, label="target")
@@ -112,9 +129,10 @@ def over_baseline(rows: pd.DataFrame) -> Figure:
         axes.set_yticks(ticks := [tick for tick in ticks if low <= tick <= high], map("{:g}".format, ticks))
         axes.minorticks_off()
     for axes in panels[::columns]:
-        axes.set_ylabel("time over the baseline (lower is better)")
+        axes.set_ylabel("time / the baseline's (lower is better)")
     for axes in panels[groups.ngroups :]:
         axes.set_visible(False)
+    figure.suptitle(PERCENTILES)
     _legend(figure, panels, 9)
     return figure
 
@@ -131,15 +149,17 @@ def roofline(rows: pd.DataFrame, tflops: float, tb_per_s: float) -> Figure:
         roof = f"roof: {tb_per_s:.3g} TB/s, {scale * tflops:.0f} {unit}"
         axes.loglog(corners, scale * np.minimum(tb_per_s * corners, tflops), color="#000000", lw=1, label=roof)
         for name, own in part.groupby("contender"):
-            _mark(axes, str(name), own["intensity"], own["rate"], 6)
+            _mark(axes, str(name), own["intensity"], own["rate"], whiskers(own["rate"], own, inverse=True), 6)
         for row in part[part["contender"] == OWN].itertuples():
             above = row.intensity, scale * min(tb_per_s * row.intensity, tflops)
             axes.annotate(row.tokens, above, (-1, 3), textcoords="offset points", ha="right", size=7)
         axes.set(title=shape, xlabel="FLOPs per byte", xmargin=0.1, ymargin=0.08)
         axes.xaxis.set_major_formatter("{x:g}")
+        axes.tick_params(axis="x", labelsize="small")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
     panels[0].set_ylabel(f"forward {unit} (higher is better)")
+    figure.suptitle(f"{PERCENTILES}. The numbers are tokens")
     _legend(figure, panels, 5)
     return figure
 
@@ -153,13 +173,18 @@ def latency(rows: pd.DataFrame) -> Figure:
     for axes, (shape, part) in zip(panels, rows.groupby("shape", sort=False), strict=True):
         for name, line in part.groupby("contender"):
             colour, marker = CONTENDERS[str(name)]
-            looks = {"ls": ":" if name in (CEILING, FLOOR) else "-", "zorder": 3 if name == OWN else 2}
-            times = line.set_index("tokens")["ms"].reindex(sizes)  # with gaps where it did not run
-            axes.loglog(times, color=colour, marker=marker, ms=3, lw=1.1, label=name, **looks)
-        axes.set(title=shape, xlabel="tokens")
+            looks: dict[str, Any] = {
+                "ls": {CEILING: "--", FLOOR: ":"}.get(name, "-"),
+                "zorder": 3 if name == OWN else 2,
+            }
+            own = line.set_index("tokens").reindex(sizes)  # with gaps where it did not run
+            looks |= {"color": colour, "marker": marker, "ms": 4, "lw": 1.1, "label": name}
+            axes.errorbar(sizes, own["ms"], whiskers(own["ms"], own), **looks)
+        axes.set(title=shape, xlabel="tokens", xscale="log", yscale="log")
         axes.set_xticks(sizes, sizes, fontsize="small")
         plain_log_ticks(axes)
     panels[0].set_ylabel("forward time (ms, lower is better)")
+    figure.suptitle(PERCENTILES)
     _legend(figure, panels, 5)
     return figure
 
@@ -173,24 +198,49 @@ def eight_bit_speed(rows: pd.DataFrame) -> Figure:
         speeds = times.drop(columns=OWN).rdiv(times[OWN], axis=0).dropna(how="all")
         for name, line in speeds.items():
             colour, looks = EIGHT_BIT[str(name)]
-            axes.plot(line.to_numpy(), looks, color=colour, ms=4, lw=1.2, label=name)
+            own = part[part["contender"] == name].set_index("tokens").reindex(line.index)
+            spans = whiskers(line, own, inverse=True)
+            axes.errorbar(range(len(line)), line, spans, fmt=looks, color=colour, ms=4, lw=1.2, label=name)
         axes.axhline(1, color="#999999", lw=1)
         axes.set_xticks(range(len(speeds)), speeds.index, fontsize="small")
         axes.set(title=shape, xlabel="tokens")
-    panels[0].set_ylabel("speed over unquantised moelab")
+    panels[0].set_ylabel("speed / unquantised moelab's")
+    figure.suptitle(PERCENTILES)
     _legend(figure, panels)
     return figure
 
 
-def routing_speed(times: pd.DataFrame) -> Figure:
-    """`tables.routing_times` against batch size, a panel for each mode."""
-    figure, panels = new_panels(len(times.index.unique("mode")), height=3.6, sharey=True)
-    for axes, (mode, part) in zip(panels, times.groupby("mode"), strict=True):
-        for index, ((_, name), line) in enumerate(part.iterrows()):
-            axes.loglog(line, color=COLOURS[index], marker=MARKERS[index], markersize=4, label=name)
-        axes.set(title=mode, xlabel="tokens")
-        axes.set_xticks(times.columns, times.columns)
+def kept_memory(rows: pd.DataFrame, limit: float) -> Figure:
+    """What each contender keeps for the backward pass. `rows` are from `standings.kept`."""
+    shapes, names = rows["shape"].unique(), [name for name in CONTENDERS if name in set(rows["contender"])]
+    figure, (axes,) = new_panels(1, height=3.6)
+    for index, name in enumerate(names):
+        own = rows[rows["contender"] == name].groupby("shape")["kept"].first().reindex(shapes)
+        bars = axes.bar(
+            bar_places(len(shapes), index, len(names)), own, 0.8 / len(names), label=name, **_bar_looks(name)
+        )
+        axes.bar_label(bars, fmt="{:.2f}", fontsize=7, padding=2)
+    axes.axhline(limit, color="#000000", ls=":", lw=1, label="moelab's limit")
+    axes.set_xticks(range(len(shapes)), shapes)
+    axes.set(ylabel="memory kept (× T·K·2I values)", ymargin=0.1)
+    axes.xaxis.grid(False)
+    figure.suptitle(f"Kept for the backward pass at {rows['tokens'].max()} tokens, from the allocator's exact count")
+    _legend(figure, [axes])
+    return figure
+
+
+def routing_speed(rows: pd.DataFrame) -> Figure:
+    """The routing benchmark's times against batch size, a panel for each mode."""
+    rows, sizes = rows.dropna(subset="ms"), sorted(set(rows["tokens"]))
+    figure, panels = new_panels(rows["mode"].nunique(), height=3.8, sharey=True)
+    for axes, (mode, part) in zip(panels, rows.groupby("mode"), strict=True):
+        for index, (name, own) in enumerate(part.sort_values("tokens").groupby("contender")):
+            times, looks = 1e3 * own["ms"], {"color": COLOURS[index], "marker": MARKERS[index], "markersize": 4}
+            axes.errorbar(own["tokens"], times, whiskers(times, own), label=name, **looks)
+        axes.set(title=mode, xlabel="tokens", xscale="log", yscale="log")
+        axes.set_xticks(sizes, sizes)
         plain_log_ticks(axes)
     panels[0].set_ylabel("logits to plan (µs, lower is better)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.suptitle(PERCENTILES)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
