@@ -1,7 +1,7 @@
 """A transformers model that reads the probe once."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -67,5 +67,5 @@ class Experiment:
                     )
                 recorder.label(domain=domain)
                 model(input_ids=torch.tensor([ids], device=device), use_cache=False)
-        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        decode: Callable[..., Any] = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         yield findings.of_model(recorder.trace, decode, case.layer)

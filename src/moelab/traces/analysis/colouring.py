@@ -15,13 +15,13 @@ from moelab.traces.analysis.chunks import check_trace, first_choices
 from moelab.traces.reading import Trace
 
 # Paul Tol's light palette, which suits black text and colour-blind readers. Nobody tells 64 colours apart, so the
-# rarer experts share none, and every token carries its expert's number.
+# rarer experts are grey, and every token carries its expert's number.
 COLOURS = ("#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#AAAA00")
 OTHERS = "#EEEEEE"
 # A parser would turn a bare CR into LF and drop a NUL. Other control characters would be invisible.
 _CONTROLS = {code: chr(0x2400 + code) for code in range(32) if chr(code) not in "\t\n"} | {13: "&#13;", 127: "\u2421"}
 _BLOCK = "white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.8;padding:0.5em;background:#fff;color:#000"
-_NUMBER = "font-size:0.65em;padding:0 1px;-webkit-user-select:none;user-select:none"
+_NUMBER = "font-size:0.6em;color:#333;padding:0 3px 0 1px;-webkit-user-select:none;user-select:none"
 
 Piece = tuple[str, Sequence[int]]
 
@@ -108,7 +108,9 @@ def _pieces(ids: list[int], experts: list[int], decode: Callable[[list[int]], st
     pieces: list[Piece] = []
     for count in range(1, len(ids) + 1):
         prefix = decode(ids[:count])
-        end = len(prefix if whole.startswith(prefix) else os.path.commonprefix([prefix, whole]))
+        end = len(prefix)
+        while not whole.startswith(prefix[:end]):
+            end -= 1
         if end > start or count == len(ids):
             pieces.append((whole[start:end], experts[first:count]))
             start, first = end, count
@@ -117,7 +119,8 @@ def _pieces(ids: list[int], experts: list[int], decode: Callable[[list[int]], st
 
 def _token(text: str, experts: Sequence[int], colour: str) -> str:
     numbers = ",".join("–" if expert < 0 else f"{expert:d}" for expert in experts)
-    return _span(text, colour, f'<sub style="{_NUMBER}">{numbers}</sub>')
+    line = text.rstrip("\r\n")  # the number stays on its token's line
+    return _span(line, colour, f'<sub style="{_NUMBER}">{numbers}</sub>') + _escaped(text[len(line) :])
 
 
 def _span(text: str, colour: str, markup: str = "") -> str:

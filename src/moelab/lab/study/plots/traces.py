@@ -36,7 +36,7 @@ def specialisation(rows: Sequence[Row]) -> Figure:
     for index, (arm, own) in enumerate(arms.items()):
         (means, margins), control = _over_seeds(values(own, "bits")), values(own, "control")
         places = np.arange(len(means)) + 0.08 * (index - (len(arms) - 1) / 2)
-        style = {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+        style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
         axes.errorbar(places, means, margins, capsize=3, label=arm, **style)
         low, high = control[:, 0].min(0), control[:, 2].max(0)
         label = None if index else "domains shuffled: 95% of shuffles"
@@ -69,6 +69,7 @@ def coactivation(rows: Sequence[Row]) -> Figure:
         image = _heat(axes, table, vmin=0, vmax=100, cmap="cividis")
         axes.set(title=f"{row['arm']}, layer {row['layer']}", xlabel="expert j", aspect="equal")
     panels[0].set_ylabel("expert i")
+    figure.set_figwidth(5.5 * len(firsts))  # the panels are square
     figure.colorbar(image, ax=panels, label="% of i's tokens that j serves too")
     return figure
 
@@ -82,7 +83,7 @@ def saturation(rows: Sequence[Row], published: dict[float, float]) -> Figure:
         layers = overlap.shape[2]
         colours = COLOURS if layers < len(COLOURS) else colormaps["cividis"](np.linspace(0, 1, layers))
         for layer in range(layers):
-            style = {"color": colours[layer], "marker": MARKERS[layer % len(MARKERS)], "markersize": 4}
+            style: dict[str, Any] = {"color": colours[layer], "marker": MARKERS[layer % len(MARKERS)], "markersize": 4}
             axes.errorbar(done, *_over_seeds(overlap[:, :, layer]), capsize=2, label=f"layer {layer}", **style)
         axes.plot(done, values(own, "shuffled").mean((0, 2)), "--", color="#666666", label="another token's choices")
         axes.plot(done, values(own, "chance").mean((0, 2)), ":", color="#666666", label="chance, k / E")
