@@ -1,6 +1,7 @@
 """The `moelab` command, with errors as one line."""
 
 import sys
+from importlib.util import find_spec
 
 
 def main() -> None:
@@ -9,7 +10,8 @@ def main() -> None:
 
         app(prog_name="moelab")
     except ModuleNotFoundError as error:
-        sys.exit(f"moelab: {error.name} is not installed; in moelab's checkout, run: pip install '.[notebooks]'")
+        extra = "notebooks" if "moelab.cli" in sys.modules and find_spec("pandas") else "lab"
+        sys.exit(f"moelab: {error.name} is not installed; in moelab's checkout, run: pip install '.[{extra}]'")
     except (ValueError, TypeError, OSError, ArithmeticError, RuntimeError) as error:
         if sys.flags.dev_mode:  # python -X dev -m moelab shows the traceback
             raise
