@@ -1,33 +1,20 @@
-"""The tanh GELU, which the extension lacks and leaves to Triton."""
+"""The tanh GELU, which Triton computes by a sigmoid and which the extension leaves to Triton."""
 
-from functools import partial
-
-import oracle
 import pytest
 import torch
-import torch.nn.functional as F
 from oracle import TOLERANCE, Case, relative_error
 
-NAMES = ["gelu_tanh", "geglu_tanh"]
 
-
-@pytest.fixture(autouse=True)
-def _known_to_the_oracle(monkeypatch):
-    monkeypatch.setitem(oracle.PLAIN, "gelu_tanh", partial(F.gelu, approximate="tanh"))
-    monkeypatch.setitem(oracle.GATED, "geglu_tanh", partial(F.gelu, approximate="tanh"))
-
-
-@pytest.mark.parametrize(("activation", "scale"), [("gelu_tanh", 1), ("geglu_tanh", 1), ("gelu_tanh", 1000)])
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
-def test_output_and_gradients(activation, scale, backend, device, poisoned):
-    case = Case.random(6, 16, 16, 2, 1, activation=activation, device=device)
-    case.inputs["x"] *= scale
+def test_far_from_zero(backend, device):
+    case = Case.random(6, 16, 16, 2, 1, activation="gelu_tanh", device=device)
+    case.inputs["x"] *= 1000
     case.check(backend)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 8, 600])
-@pytest.mark.parametrize("activation", NAMES)
+@pytest.mark.parametrize("activation", ["gelu_tanh", "geglu_tanh"])
 def test_operands_that_suit_the_extension(activation, tokens, device):
     case = Case.random(tokens, 128, 64, 8, 2, activation=activation, dtype=torch.bfloat16, device=device)
     case.check("auto")

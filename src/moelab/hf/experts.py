@@ -130,15 +130,12 @@ def usage(model: nn.Module) -> Usage:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch module, got {type(model).__name__}")
-    fused, unfused, other = [], [], []
+    names: dict[str, list[str]] = {"fused": [], "unfused": [], "other": []}
     for name, module in model.named_modules():
-        if not hasattr(type(module), "_apply_gate") or "has_gate" not in module.__dict__:
-            continue
-        if _chooses_moelab(module):
-            (fused if _fused_activation(module) else unfused).append(name)
-        else:
-            other.append(name)
-    found = Usage(tuple(fused), tuple(unfused), tuple(other))
+        if hasattr(type(module), "_apply_gate") and "has_gate" in module.__dict__:
+            kind = "other" if not _chooses_moelab(module) else "fused" if _fused_activation(module) else "unfused"
+            names[kind].append(name)
+    found = Usage(**{kind: tuple(own) for kind, own in names.items()})
     if not found.layers:
         warnings.warn(f"{type(model).__name__}: {found}", stacklevel=2)
     return found
