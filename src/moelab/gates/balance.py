@@ -14,6 +14,16 @@ from moelab.gates.score import Scores
 from moelab.ops.router import Selection, count, select
 from moelab.routing import Routing
 
+__all__ = [
+    "BalanceLoss",
+    "FirstChoiceBalanceLoss",
+    "ImportanceLoss",
+    "LoadLoss",
+    "Loss",
+    "ZLoss",
+    "pooled_balance_loss",
+]
+
 SCOPES = ("micro_batch", "sequence", "global")
 
 

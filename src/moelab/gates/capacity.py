@@ -15,6 +15,8 @@ from moelab.gates.score import Scores
 from moelab.gates.weigh import ScoreWeights
 from moelab.ops.router import prune
 
+__all__ = ["DropOverflow", "KeepFirst", "RandomRouting"]
+
 DROP_ORDERS = ("position", "batch_priority", "probability", "random")
 
 

@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+__all__ = ["Counter"]
+
 
 class Counter(nn.Module):
     """A sum over the training tokens of a step. A stage adds to it with `Scores.count`; `update_gates` clears it.

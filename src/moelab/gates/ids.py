@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from moelab.kernels.reference.balancing import places
+from moelab.kernels.reference.balancing import places as places
 from moelab.kernels.reference.router import best
 
-__all__ = ["best", "best_of", "pick", "places", "standings", "tally"]
+__all__ = ["best", "pick", "tally"]
 
 
 def best_of(values: Tensor, allowed: Tensor, k: int | None = None) -> Tensor:

@@ -14,6 +14,8 @@ from moelab.gates.pooling import pooled_sum
 from moelab.kernels.reference.router import SCORES
 from moelab.ops.projection import project
 
+__all__ = ["Cosine", "NoisySoftmax", "ReLU", "Scores", "Sigmoid", "Softmax", "SqrtSoftplus"]
+
 
 @dataclass(frozen=True)
 class Scores:

@@ -9,6 +9,8 @@ from moelab.gates.ids import best_of, standings
 from moelab.gates.score import Scores
 from moelab.ops.router import Selection, select
 
+__all__ = ["ExpertChoice", "GroupLimitedTopK", "Positive", "TopK"]
+
 
 class TopK(nn.Module):
     """The k experts with the largest score + bias, or with `by_logit` the largest logit + bias."""

@@ -10,6 +10,8 @@ from moelab.gates.pooling import nth_largest
 from moelab.gates.score import Scores
 from moelab.gates.select import TopK
 
+__all__ = ["BiasUpdate"]
+
 
 class BiasUpdate(nn.Module):
     """Loss-free balancing: b ← b + rate·sign(mean count − count) after each step (Wang et al. 2024)."""

@@ -7,6 +7,8 @@ from moelab.checks import check_choice, check_number
 from moelab.gates.ids import pick, tally
 from moelab.gates.score import Scores
 
+__all__ = ["EqualWeights", "ScoreWeights"]
+
 
 class ScoreWeights(nn.Module):
     """`scale` times the expert's score, divided if `renormalize` says so by the sum of the token's scores.
