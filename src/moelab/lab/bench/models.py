@@ -23,7 +23,7 @@ from moelab.lab.bench.roster import OWN
 from moelab.lab.devices import compute_dtype
 
 # Between two implementations, each of which rounds in every layer, forward and backward. That alone costs 0.02.
-TOLERANCE = {torch.bfloat16: 0.1, torch.float32: 1e-4}
+TOLERANCE = {torch.bfloat16: 0.05, torch.float32: 1e-4}
 
 
 class _Model(NamedTuple):
