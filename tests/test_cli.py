@@ -196,6 +196,7 @@ def test_bench_times_routing(moelab, tmp_path):
         ("bench --shape gpt", "unknown shape 'gpt'"),
         ("bench --profile huge", "unknown profile 'huge'"),
         ("reproduce", "holds no notebooks"),
+        ("figures", "holds no notebooks"),
     ],
 )
 def test_bad_input_gets_one_line(moelab, line, message):

@@ -11,7 +11,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
-from moelab.lab.study import notebooks, publishing
+from moelab.lab.study import execution, notebooks, publishing
 
 ROOT = Path(__file__).parents[2]
 COMMITTED = notebooks.find_notebooks(ROOT / "notebooks")
@@ -63,6 +63,17 @@ def test_a_failing_notebook_fails_the_run_but_not_the_next(tmp_path):
     assert (tmp_path / "cpu/02_b/data").read_text() == "4"
 
 
+def test_side_by_side_each_notebook_prints_in_one_piece_and_a_dead_kernel_stops_no_other(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(execution, "cpu_count", lambda: 2)
+    dying, sound = write(tmp_path, "01_a"), write(tmp_path, "02_b")
+    dying.write_text(dying.read_text().replace("import json", "import os; os._exit(1)"))
+    with pytest.raises(RuntimeError, match=r"01_a\.ipynb failed with DeadKernelError"):
+        notebooks.run_all([dying, sound], "smoke", tmp_path, {})
+    printed = re.sub(r"\d+ s", "N s", capsys.readouterr().out)
+    assert "01_a.ipynb: crashed after N s\n\n== 02_b.ipynb: measuring smoke\n0.25\n-- 02_b.ipynb: finished" in printed
+    assert "Notebooks: 1 crashed, 1 finished" in (tmp_path / "smoke/report.html").read_text(encoding="utf-8")
+
+
 def test_publishing_is_whole_or_nothing(tmp_path, monkeypatch):
     notebook, figures = write(tmp_path, "01_a"), tmp_path / "figures"
     with pytest.raises(FileNotFoundError, match="has not finished at the gpu profile"):
@@ -105,4 +116,6 @@ def test_a_committed_notebook_has_literal_parameters_and_shows_the_published_run
     claims = json.loads(committed(ROOT / "figures/published" / path.stem / "claims.json"))
     assert claims["profile"] == "gpu"
     assert all("{claim}\n    {verdict}: {evidence}".format(**claim) in printed for claim in claims["claims"])
+    if "seconds" in claims:  # older files have neither
+        assert all(claim["paper"] and claim["picture"] for claim in claims["claims"])
     assert not re.search(r"""[\s"'(]/\w+/\w+""", json.dumps(cells))

@@ -100,6 +100,9 @@ def test_each_target_is_judged_by_its_own_measurement():
     }
     verdicts = {claim["claim"]: claim["outcome"] for claim in targets.claims(judged)}
     assert verdicts["1024 tokens, graph: time over the ceiling"] == "not measured"
+    first, *_, last = targets.claims(judged)
+    assert (first["picture"], last["picture"]) == ("baseline", "targets")
+    assert last["paper"] == "Our own target on Hopper: ≤ 1.05."
 
 
 def test_the_notebook_states_the_limits_that_it_is_judged_by():

@@ -28,7 +28,9 @@ def bench(
     ] = None,
     load: Annotated[
         list[str] | None,
-        typer.Option(help="balanced, skewed, or the folder of a trained run or of a routing trace. May be repeated."),
+        typer.Option(
+            help="balanced, skewed, a trained run's folder, or a routing trace's FOLDER[:LAYER]. May be repeated."
+        ),
     ] = None,
     corpus: Annotated[str | None, typer.Option(help="The corpus that such a run was trained on.")] = None,
     text_field: TextField = "text",

@@ -73,7 +73,7 @@ def redraw(notebooks: Sequence[Path], profile: str | None, figures: Path) -> Non
     outcomes = []
     for name, finished in saved.items():
         if name == PUBLISHED:
-            outcomes += _redraw_published(finished, published, figures / REDRAWN)
+            outcomes += _redraw_published(finished, published, figures)
             continue
         given = {
             each: load_json("claims", folders[name] / each.stem / CLAIMS).get("parameters", {}) for each in finished
@@ -93,8 +93,8 @@ def stage(notebook: Path, source: Path, figures: Path) -> Job:
 
 def _redraw_published(notebooks: Sequence[Path], published: Path, figures: Path) -> list[Outcome]:
     """The original gets only the pictures that it lacks: another matplotlib would change every file."""
-    outcomes = _run_and_report([stage(notebook, published, figures) for notebook in notebooks], None)
-    for outcome in outcomes:
+    outcomes = _run_and_report([stage(notebook, published, figures / REDRAWN) for notebook in notebooks], None)
+    for outcome in outcomes if published.parent == figures else ():
         for picture in outcome.job.claims.parent.glob("*.png"):
             if not (original := published / picture.parent.name / picture.name).exists():
                 shutil.copyfile(picture, original)

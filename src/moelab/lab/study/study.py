@@ -130,11 +130,14 @@ class Study:
         return load_json(kind, path)
 
     def save(self, name: str, figure: Figure) -> Figure:
-        """Save `figure` as the picture `name`, and warn of what makes it hard to read."""
+        """Save `figure` as the picture `name`, and warn of what makes it hard to read. At smoke, a fault raises."""
         shown_dpi, figure.dpi = figure.dpi, _DPI  # the checks measure the texts as they were drawn
         with atomic(self.folder / f"{name}.png") as scratch:
             figure.savefig(scratch, format="png", dpi=_DPI)
-        for problem in (*legibility.faults(figure), *legibility.overlaps(figure)):
+        faults = legibility.faults(figure)
+        if faults and self.profile.name == "smoke":  # a real run is worth more than its figure
+            raise ValueError(f"in the picture {name!r}, {faults[0]}")
+        for problem in (*faults, *legibility.overlaps(figure)):
             warnings.warn(f"in the picture {name!r}, {problem}", stacklevel=2)
         figure.dpi = shown_dpi
         self._pictures.append(name)

@@ -82,8 +82,8 @@ def against_bmm(rows: pd.DataFrame, target: float, title: str) -> Figure:
         for index, name in enumerate(names):
             own = part[part["contender"] == name].reindex(products)
             share, places = 100 * own["tflops"] / bmm.reindex(products), bar_places(len(products), index, len(names))
-            looks = bar_looks(CONTENDERS[name], index) | {"yerr": whiskers(share, own, inverse=True)}
-            bars = axes.bar(places, share, 0.8 / len(names), label=name, **looks)
+            looks, spans = bar_looks(CONTENDERS[name], index), whiskers(share, own, inverse=True)
+            bars = axes.bar(places, share, 0.8 / len(names), yerr=spans, label=name, **looks)
             axes.bar_label(bars, fmt="{:.0f}", fontsize=7)
         axes.axhline(100 * target, color="black", ls=":", lw=1, label="target")
         axes.set_xticks(range(len(products)), [name.replace(" ", "\n") for name in products], fontsize="small")

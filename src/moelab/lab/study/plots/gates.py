@@ -69,7 +69,8 @@ def trade_off(table: pd.DataFrame, baseline: str, sees_future: Mapping[str, str]
 def _name_points(axes: Axes, points: np.ndarray, names: Sequence[str]) -> None:
     """Give each name the nearest place in `axes` where it and its line are clear of the points and earlier names."""
     centres, pixels = axes.transData.transform(points), axes.figure.dpi / 72
-    dots, texts = [Bbox([centre, centre]).padded(4 * pixels) for centre in centres], []
+    dots = [Bbox([centre, centre]).padded(4 * pixels) for centre in centres]
+    texts: list[Bbox] = []
     looks: dict[str, Any] = {"size": 8, "va": "center", "bbox": {"color": "white", "pad": 0}, "in_layout": False}
     for point, centre, name in zip(points, centres, names, strict=True):
         text = axes.annotate(name, point, (0, 0), textcoords="offset points", **looks)

@@ -36,10 +36,8 @@ def overlaps(figure: Figure) -> list[str]:
 
 
 def _shown_ticks(axis: Axis) -> list[Text]:
-    low, high = sorted(axis.get_view_interval())
-    ticks = zip(axis.get_majorticklocs(), axis.get_major_ticks(), strict=False)
-    labels = [label for place, tick in ticks if low <= place <= high for label in (tick.label1, tick.label2)]
-    return [label for label in labels if label.get_visible()]
+    (low, high), labels = sorted(axis.get_view_interval()), axis.get_majorticklabels()
+    return [label for label in labels if low <= label.get_position()[axis is axis.axes.yaxis] <= high]
 
 
 def _is_number(text: str) -> bool:

@@ -87,8 +87,8 @@ def low_latency(rows: pd.DataFrame, target: float) -> Figure:
     for index, ((transport, streams), part) in enumerate(layouts):
         own = part.set_index("operation").reindex(operations)
         places, label = bar_places(len(own), index, len(layouts)), f"{transport}, {streams} stream{'s' * (streams > 1)}"
-        looks = bar_looks(COLOURS[index], index) | {"yerr": whiskers(own["ratio"], own)}
-        bars = axes.bar(places, own["ratio"], 0.8 / len(layouts), label=label, **looks)
+        looks, spans = bar_looks(COLOURS[index], index), whiskers(own["ratio"], own)
+        bars = axes.bar(places, own["ratio"], 0.8 / len(layouts), yerr=spans, label=label, **looks)
         axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, bbox={"color": "white", "pad": 0})
     axes.axhline(target, color="#000000", ls=":", lw=1, label="target, with a stream for each rank")
     axes.set_xticks(range(len(operations)), operations)

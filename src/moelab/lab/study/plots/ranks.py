@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from moelab.lab import metrics
-from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, SEEDS, intervals, new_panels
+from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, SEEDS, intervals, line_looks, new_panels
 from moelab.lab.study.tables import paired
 
 
@@ -18,8 +18,7 @@ def rank_load(traffic: pd.DataFrame, arms: Sequence[str]) -> Figure:
     for axes, arm in zip(panels, arms, strict=True):
         received = own[own["arm"] == arm].pivot(index="step", columns="rank", values="received")
         for rank, load in enumerate(metrics.load(received).T):
-            looks = {"marker": MARKERS[rank % len(MARKERS)], "markevery": (2 * rank % 8, 8), "markersize": 4}
-            axes.plot(received.index, load, label=f"rank {rank}", **looks)
+            axes.plot(received.index, load, label=f"rank {rank}", markevery=(2 * rank % 8, 8), **line_looks(rank))
         axes.set(title=arm, xlabel="step")
     panels[0].set(ylabel="routes received / even load", ylim=(0, None))
     figure.suptitle("The last layer of the first seed's run")

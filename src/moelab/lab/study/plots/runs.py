@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator
 
 from moelab.lab import metrics
-from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, SEEDS, intervals, new_panels, plain_log_ticks
+from moelab.lab.study.plots.style import COLOURS, LABELS, SEEDS, intervals, line_looks, new_panels, plain_log_ticks
 from moelab.lab.sweep import Runs
 
 
@@ -36,9 +36,9 @@ def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Iterable[str
     figure, panels = new_panels(len(groups), height=4.4, sharey=True)
     for axes, (title, arms) in zip(panels, groups.items(), strict=True):
         for index, arm in enumerate(arms):
-            by_step, style = history[history["arm"] == arm].groupby("step")[column], index % len(COLOURS)
-            axes.plot(by_step.mean(), color=COLOURS[style], marker=MARKERS[style], markevery=8, markersize=4, label=arm)
-            axes.fill_between(by_step.min().index, by_step.min(), by_step.max(), color=COLOURS[style], alpha=0.15, lw=0)
+            by_step, looks = history[history["arm"] == arm].groupby("step")[column], line_looks(index)
+            axes.plot(by_step.mean(), markevery=8, label=arm, **looks)
+            axes.fill_between(by_step.min().index, by_step.min(), by_step.max(), color=looks["color"], alpha=0.15, lw=0)
         axes.set(title=title, xlabel="step", yscale=scale)
         if scale == "log":
             plain_log_ticks(axes)
@@ -71,8 +71,8 @@ def by_setting(
     for axes, column in zip(panels, columns, strict=False):
         for index, (name, arms) in enumerate(lines.items()):
             means, margins = intervals(table, column, list(arms.values()))
-            style, places = index % len(COLOURS), np.arange(len(arms)) + 0.06 * (index - (len(lines) - 1) / 2)
-            axes.errorbar(places, means, margins, color=COLOURS[style], marker=MARKERS[style], markersize=4, label=name)
+            places = np.arange(len(arms)) + 0.06 * (index - (len(lines) - 1) / 2)
+            axes.errorbar(places, means, margins, label=name, **line_looks(index))
             axes.set_xticks(range(len(arms)), list(arms))
         axes.set(xlabel=label, ylabel=LABELS[column])
         if column == "step_ms":

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from moelab.lab.study.plots.style import COLOURS, MARKERS, intervals, new_panels, plain_log_ticks
+from moelab.lab.study.plots.style import intervals, line_looks, new_panels, plain_log_ticks
 
 
 def scheme_errors(outliers: pd.DataFrame, layers: pd.DataFrame) -> Figure:
@@ -12,7 +12,7 @@ def scheme_errors(outliers: pd.DataFrame, layers: pd.DataFrame) -> Figure:
     figure, (left, right) = new_panels(2, sharey=True)
     depths = list(layers.index.unique("layer"))
     for index, scheme in enumerate(outliers):
-        looks = {"color": COLOURS[index], "marker": MARKERS[index], "markersize": 5, "label": scheme}
+        looks = line_looks(index) | {"label": scheme}
         shift = 0.08 * (index - (outliers.shape[1] - 1) / 2)  # the two FP8 schemes would hide each other
         left.semilogy(np.arange(len(outliers)) + shift, 100 * outliers[scheme].to_numpy(), **looks)
         right.errorbar(np.arange(len(depths)) + shift, *intervals(100 * layers, scheme, depths), **looks)

@@ -11,10 +11,10 @@ from moelab.lab.bench.cases import SHAPES
 from moelab.lab.bench.roster import CEILING, COMPILED, FLOOR, OWN
 from moelab.lab.study.plots.style import (
     COLOURS,
-    MARKERS,
     PERCENTILES,
     bar_looks,
     bar_places,
+    line_looks,
     new_panels,
     plain_log_ticks,
     whiskers,
@@ -235,8 +235,8 @@ def routing_speed(rows: pd.DataFrame) -> Figure:
     figure, panels = new_panels(rows["mode"].nunique(), height=3.8, sharey=True)
     for axes, (mode, part) in zip(panels, rows.groupby("mode"), strict=True):
         for index, (name, own) in enumerate(part.sort_values("tokens").groupby("contender")):
-            times, looks = 1e3 * own["ms"], {"color": COLOURS[index], "marker": MARKERS[index], "markersize": 4}
-            axes.errorbar(own["tokens"], times, whiskers(times, own), label=name, **looks)
+            times = 1e3 * own["ms"]
+            axes.errorbar(own["tokens"], times, whiskers(times, own), label=name, **line_looks(index))
         axes.set(title=mode, xlabel="tokens", xscale="log", yscale="log")
         axes.set_xticks(sizes, sizes)
         plain_log_ticks(axes)

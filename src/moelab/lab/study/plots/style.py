@@ -73,6 +73,11 @@ def bar_places(groups: int, index: int, count: int, spread: float = 0.86) -> np.
     return np.arange(groups) + spread * ((index + 0.5) / count - 0.5)
 
 
+def line_looks(index: int) -> dict[str, Any]:
+    """Of the `index`-th line, which its marker tells apart too."""
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "markersize": 4}
+
+
 def bar_looks(colour: str, index: int) -> dict[str, Any]:
     """Of the `index`-th series of bars, which its hatch tells apart too."""
     return {"color": colour, "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white", "linewidth": 0}

@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from moelab.lab.bench.cases import SHAPES
-from moelab.lab.study.plots.style import COLOURS, MARKERS, bar_places, new_panels
+from moelab.lab.study.plots.style import bar_places, line_looks, new_panels
 
 
 def against_limits(judged: pd.DataFrame) -> Figure:
@@ -17,8 +17,8 @@ def against_limits(judged: pd.DataFrame) -> Figure:
     figure, (axes,) = new_panels(1, height=1.6 + 0.3 * len(names))
     for index, shape in enumerate(shapes):
         own = judged[judged["shape"] == shape].set_index("target").reindex(names)
-        places, looks = bar_places(len(names), index, len(shapes), 0.7), {"color": COLOURS[index], "ms": 4, "lw": 1}
-        axes.errorbar(own["used"], places, xerr=own["used"] * own["spread"], fmt=MARKERS[index], label=shape, **looks)
+        places, spans = bar_places(len(names), index, len(shapes), 0.7), own["used"] * own["spread"]
+        axes.errorbar(own["used"], places, xerr=spans, label=shape, **line_looks(index), ls="none", lw=1)
     axes.axvline(1, color="#000000", lw=1)
     axes.set_yticks(range(len(names)), names, fontsize="small")
     axes.set(xlabel="time or memory / the most that the target allows (left of the line is met)")

@@ -28,6 +28,7 @@ class Result:
     seconds: float | None = None
     notes: Sequence[str] = ()
     error: str = ""
+    other_code: bool = False  # than is installed now
 
     def picture(self, name: str) -> Path | None:
         """The file of the picture `name`, if a claim of this result names it. Any other may be an earlier run's."""
@@ -84,7 +85,7 @@ class Report(NamedTuple):
         """The published run has no other beside it."""
         return self.profile != PUBLISHED
 
-    def count(self, run: str) -> Counter[str]:
+    def tally(self, run: str) -> Counter[str]:
         """The claims of the run "own" or "published", by the kind of their verdict."""
         results = [getattr(section, run) for section in self.sections]
         return Counter(kind(claim["verdict"]) for result in results for claim in result.claims.values())
@@ -99,13 +100,13 @@ class Report(NamedTuple):
 
     @property
     def summary(self) -> str:
-        states, claims = Counter(section.own.status for section in self.sections), self.count("own")
+        states, claims = Counter(section.own.status for section in self.sections), self.tally("own")
         words = {"failed": "FAILED", "unjudged": "not judged"}
         parts = [
             "Notebooks: " + ", ".join(f"{count} {status}" for status, count in states.items()),
             "Claims: " + (", ".join(f"{n} {words.get(name, name)}" for name, n in claims.most_common()) or "none"),
         ]
-        if self.compares and claims.total() > claims["unjudged"] and self.count("published"):
+        if self.compares and claims.total() > claims["unjudged"] and self.tally("published"):
             parts.append(f"Verdicts that differ from the published run's: {len(self.differences)}")
         return ". ".join(parts) + "."
 
@@ -140,9 +141,7 @@ def _executed(outcome: Outcome) -> Result:
         error = outcome.error and f"It {outcome.error}"
         return Result(outcome.status, seconds=outcome.seconds if job.measures else None, error=error)
     result = _saved(job.claims.parent)
-    if job.profile != PUBLISHED and result.environment.get("code", CODE) != CODE:
-        return replace(result, notes=["It was measured by other code than is installed now.", *result.notes])
-    return result
+    return replace(result, other_code=job.profile != PUBLISHED and result.environment.get("code", CODE) != CODE)
 
 
 def _saved(folder: Path) -> Result:
