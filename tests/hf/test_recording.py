@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 import torch
 from hf_families import DIM, EXPERTS, FAMILIES, VOCAB, experts_of, tiny_batch, tiny_model
-from processes import launch, rank_device
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask
 from transformers import StoppingCriteria
 
 import moelab
-from moelab import traces
-from moelab.hf.recording import record, replay
+from moelab.hf import record, replay
+from moelab.hf.batches import shown_batch
+
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 
 
 def assert_same_routing(rows, wanted):
@@ -107,8 +109,11 @@ def test_identity_experts_add_no_load(device, tmp_path):
 @pytest.mark.parametrize(("reentrant", "implementation"), [(None, "eager"), (False, "moelab"), (True, "moelab")])
 def test_training_is_unchanged_and_counted_once(reentrant, implementation, device, tmp_path):
     moelab.hf.register()
-    settings = {"attention_dropout": 0.1, "_attn_implementation": "eager"}
-    model, batch = tiny_model("mixtral", device, implementation=implementation, **settings).train(), tiny_batch(device)
+    model, batch = (
+        tiny_model("mixtral", device, implementation=implementation, attention_dropout=0.1),
+        tiny_batch(device),
+    )
+    model.train().set_attn_implementation("eager")  # whose backward pass repeats bit for bit
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     plain = gradients(model, batch)
@@ -160,16 +165,17 @@ def test_a_router_that_cannot_be_overruled_is_refused(choose, message, device, t
 
 
 @pytest.mark.parametrize(
-    ("settings", "options"),
+    ("attention", "window", "options"),
     [
-        ({}, {"cache_implementation": "static"}),
-        ({"_attn_implementation": "eager", "sliding_window": 3}, {"cache_implementation": "static"}),
-        ({}, {"use_cache": False}),
-        ({}, {"prefill_chunk_size": 3}),
+        ("sdpa", None, {"cache_implementation": "static"}),
+        ("eager", 3, {"cache_implementation": "static"}),
+        ("sdpa", None, {"use_cache": False}),
+        ("sdpa", None, {"prefill_chunk_size": 3}),
     ],
 )
-def test_other_ways_to_generate_give_the_same_rows(settings, options, device, tmp_path):
-    model, batch = tiny_model("mixtral", device, **settings), tiny_batch(device, length=5)
+def test_other_ways_to_generate_give_the_same_rows(attention, window, options, device, tmp_path):
+    model, batch = tiny_model("mixtral", device, sliding_window=window), tiny_batch(device, length=5)
+    model.set_attn_implementation(attention)
     with record(model, tmp_path / "trace") as recorder:
         text = model.generate(**batch, max_new_tokens=4, **options)
     assert len(recorder.trace.select(phase="decoding")) == 2 * 2 * 3
@@ -259,6 +265,12 @@ def test_padding_is_left_out_however_the_call_shows_it(form, device, tmp_path):
     assert_as_if_alone(model, recorder.trace, [ids[0], ids[1, 2:]], tmp_path)
 
 
+def test_padding_is_read_from_a_block_mask(device):
+    ids, mask = tiny_batch(device).values()
+    blocks = create_block_mask(lambda row, _, query, key: (key <= query) & (mask[row, key] > 0), 2, 1, 7, 7, device)
+    assert torch.equal(shown_batch({"input_ids": ids, "attention_mask": blocks}, past=0).mask, mask > 0)
+
+
 def test_a_packed_row_has_the_positions_that_it_was_given(device, tmp_path):
     model, positions = tiny_model("mixtral", device, torch.bfloat16), [0, 1, 2, 0, 1, 2, 3]
     with record(model, tmp_path) as recorder:
@@ -303,24 +315,33 @@ def test_a_model_whose_experts_cannot_be_seen_is_refused(tmp_path):
         record(tiny_model("jetmoe"), tmp_path)
 
 
-def record_sharded(folder):
-    from transformers import AutoModelForCausalLM
+@pytest.fixture
+def second_of_two_ranks(device, monkeypatch):
+    """Its collectives do nothing, which changes the layers' inputs but not how they are routed."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if device.type != "cpu":
+        pytest.skip("transformers would look for a second GPU")
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    torch.distributed.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_an_expert_parallel_rank_records_global_ids(request, tmp_path):
     from transformers.distributed import DistributedConfig
 
-    newer = "ep_size" in DistributedConfig.__dataclass_fields__
+    whole, newer = tiny_model("qwen3_moe"), "ep_size" in DistributedConfig.__dataclass_fields__
+    whole.save_pretrained(tmp_path / "model")
+    request.getfixturevalue("second_of_two_ranks")
     config = DistributedConfig(tp_size=2, **({"ep_size": 2} if newer else {"enable_expert_parallel": True}))
-    model = AutoModelForCausalLM.from_pretrained(folder / "model", distributed_config=config)
-    with torch.no_grad(), record(model, folder / "sharded"):
-        model(**tiny_batch(rank_device()))
-
-
-def test_expert_parallel_ranks_record_global_ids(tmp_path):
-    model = tiny_model("qwen3_moe")
-    model.save_pretrained(tmp_path / "model")
-    with record(model, tmp_path / "whole") as recorder:
-        model(**tiny_batch())
-    launch(record_sharded, 2, tmp_path)
-    trace, whole = traces.load(tmp_path / "sharded"), recorder.trace.read().experts
-    assert trace.layers == recorder.trace.layers
-    shares = [trace.select(rank=rank).read().experts.tolist() for rank in range(2)]
-    assert shares in ([whole.tolist()] * 2, [np.where(whole // 2 == rank, whole, -1).tolist() for rank in range(2)])
+    model, inputs = type(whole).from_pretrained(tmp_path / "model", distributed_config=config), []
+    routers_of(model)[0].register_forward_pre_hook(lambda _, args: inputs.extend(args))
+    with torch.no_grad(), record(model, tmp_path / "trace") as recorder:
+        model(tiny_batch()["input_ids"])
+    ids, rows = routers_of(whole)[0](*inputs)[-1], recorder.trace.select(layer=0).read()
+    assert (recorder.trace.layers[0].num_experts, recorder.trace.ranks) == (EXPERTS, (1,))
+    assert 0 < (ids >= 2).sum() < ids.numel()
+    np.testing.assert_array_equal(rows.experts, ids if newer else torch.where(ids >= 2, ids, -1))
+    np.testing.assert_array_equal(rows.weights > 0, rows.experts >= 0)

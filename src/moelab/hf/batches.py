@@ -14,33 +14,36 @@ def shown_batch(arguments: Mapping[str, Any], past: int) -> Batch | None:
     tokens, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
     if not isinstance(inputs := tokens if embeds is None else embeds, Tensor) or inputs.dim() < 2:
         return None
-    size, length = shape = inputs.shape[0], inputs.shape[1]
+    shape, device = (inputs.shape[0], inputs.shape[1]), inputs.device
     attention, places = arguments.get("attention_mask"), arguments.get("position_ids")
     if isinstance(attention, Mapping):  # a mask for each kind of layer
         masks = [attention.get("full_attention"), *attention.values()]
         attention = next((mask for mask in masks if mask is not None), None)
 
-    mask, start, positions = None, past, None
+    mask: Tensor | None
+    earlier: Tensor | int = past
     if isinstance(attention, Tensor) and attention.dim() == 2:
-        # It may cover the new tokens alone, the past too, or all of a static cache.
-        end = min(past + length, attention.shape[1])
-        mask = attention[:, end - length : end].to(inputs.device) != 0
-        start = (attention[:, : end - length].to(inputs.device) != 0).sum(1, keepdim=True) if end > length else past
-    elif attention is not None:
-        mask = _attends_to_itself(attention, shape, past, inputs.device)
-    if (
-        isinstance(places, Tensor)
-        and places.dim() == 2
-        and not (isinstance(attention, Tensor) and attention.dim() == 2)
-    ):
-        positions = places.expand(shape).clone()
+        mask, earlier = _split(attention.to(device) != 0, shape, past)
+        places = None  # they may count padding
+    else:
+        mask = None if attention is None else _attends_to_itself(attention, shape, past, device)
+    batch = Batch(shape, mask=mask, binding=mask is not None)
+    if isinstance(places, Tensor) and places.dim() == 2:
+        batch.positions = places.expand(shape).clone()
     elif past:
-        real = torch.ones(shape, dtype=torch.bool, device=inputs.device) if mask is None else mask
-        positions = start + real.cumsum(1) - 1
-    if mask is not None and mask.shape != shape:
-        raise ValueError(f"attention_mask must cover the [{size}, {length}] tokens, got {list(attention.shape)}")
-    tokens = tokens.clone() if isinstance(tokens, Tensor) and tokens.shape == shape else None
-    return Batch(shape, tokens, mask, positions, binding=mask is not None)
+        batch.positions = earlier + batch.real(device).cumsum(1) - 1
+    if isinstance(tokens, Tensor) and tokens.shape == shape:
+        batch.tokens = tokens.clone()
+    return batch
+
+
+def _split(mask: Tensor, shape: tuple[int, int], past: int) -> tuple[Tensor, Tensor | int]:
+    """The call's share of a mask [B, keys], and the real tokens before it. It may leave out the past, or run on."""
+    size, length = shape
+    if len(mask) != size or mask.shape[1] < length:
+        raise ValueError(f"attention_mask must cover the {list(shape)} tokens, got {list(mask.shape)}")
+    start = min(past, mask.shape[1] - length)
+    return mask[:, start : start + length], mask[:, :start].sum(1, keepdim=True) if start else past
 
 
 def _attends_to_itself(attention: Any, shape: tuple[int, int], past: int, device: torch.device) -> Tensor:

@@ -34,25 +34,20 @@ class Generation:
     finished: Tensor | None = None
     uncached: dict[nn.Module, Sequences] = field(default_factory=dict)
 
-    def amend(self, batch: Batch, model: nn.Module, cached: bool) -> None:
+    def amend(self, batch: Batch, model: Any, cached: bool) -> None:
         """Add this knowledge to a call of `model`."""
         decoding = self.judged and model in self.uncached
         batch.phase, batch.copies = "decoding" if decoding else "prefill", self.copies
         if decoding and not cached:  # the whole text is fed again, and only its last token is new
             batch.sequences, batch.repeats = self.uncached[model], True
-            real = _real(batch, model)
+            real = batch.real(model.device)
             batch.positions = real.cumsum(1) - 1
             batch.mask = real & (torch.arange(batch.shape[1], device=real.device) == batch.shape[1] - 1)
         if decoding and self.beams:
             batch.sequences = Sequences()
         if decoding and self.finished is not None:
-            real = _real(batch, model)
-            batch.mask = real & ~self.finished.to(real.device)[:, None]
+            batch.mask = batch.real(model.device) & ~self.finished.to(model.device)[:, None]
         self.uncached[model], batch.binding = batch.sequences, batch.mask is not None
-
-
-def _real(batch: Batch, model: Any) -> Tensor:
-    return torch.ones(batch.shape, dtype=torch.bool, device=model.device) if batch.mask is None else batch.mask
 
 
 def follow_generation(hooks: ExitStack, model: Any, running: list[Generation]) -> None:

@@ -108,7 +108,7 @@ class _Follower(Follower):
         for ids, _ in self._running.values():  # a multimodal model embeds the ids itself
             if batch.tokens is None and isinstance(ids, Tensor) and ids.shape == batch.shape:
                 batch.tokens = ids.clone()
-        if past and cache in self._cached and self._cached[cache][0] == batch.shape[0]:
+        if cache is not None and past and cache in self._cached and self._cached[cache][0] == batch.shape[0]:
             batch.sequences = self._cached[cache][1]
         batch.phase = "training" if model.training else "decoding" if past else "prefill"
         if self._generations:

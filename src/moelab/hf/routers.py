@@ -23,12 +23,12 @@ class Router:
     def __init__(self, name: str, experts: Any, block: Any) -> None:
         self.name, self.experts, self.block = name, experts, block
         self.identity_experts = getattr(block, "zero_expert_num", 0)
-        mesh = getattr(getattr(experts, "down_proj", None), "device_mesh", None)
+        mesh: Any = getattr(getattr(experts, "down_proj", None), "device_mesh", None)
         self.num_experts = experts.num_experts if mesh is None else experts.down_proj.shape[0]
         self.first = None
         # Newer releases exchange the tokens inside the experts' forward. Older ones make the ids local before it.
         if self.num_experts > experts.num_experts and experts.forward.__name__ != "ep_forward":
-            self.first = mesh.get_local_rank(None if mesh.ndim == 1 else "tp") * experts.num_experts  # type: ignore[union-attr]
+            self.first = mesh.get_local_rank(None if mesh.ndim == 1 else "tp") * experts.num_experts
 
     def watch(self, hooks: ExitStack, see: Callable[[Choices], None]) -> None:
         if self.identity_experts:  # the experts are handed other ids in their place
@@ -66,11 +66,10 @@ class Router:
         )
 
     def _verify(self, served: Choices, forced: Choices) -> None:
-        real = (forced.chosen >= 0).any(1)  # type: ignore[operator, union-attr]
+        real = (forced.asked >= 0).any(1)
         if not real.any():
             return
-        ids = served.experts if served.chosen is None else served.chosen
-        if not torch.equal(ids[real], forced.chosen[real]):  # type: ignore[index]
+        if not torch.equal(served.asked[real], forced.asked[real]):
             raise ValueError(
                 f"{self.name} cannot be replayed: its ids are not a top-{forced.experts.shape[1]} of scores"
             )
@@ -94,7 +93,7 @@ class _ForcedTopK(TorchFunctionMode):
             return result
         scores, own = args[0], result.indices
         self.forced = self.forced or self.recorded(scores.shape[:-1].numel(), scores.device)
-        ids: Any = self.forced.chosen
+        ids = self.forced.asked
         if own.shape != (*scores.shape[:-1], ids.shape[1]) or own.numel() != ids.numel():
             return result
         ids = torch.where(ids.view_as(own) >= 0, ids.view_as(own), own)

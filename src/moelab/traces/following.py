@@ -45,6 +45,10 @@ class Batch:
     binding: bool = False
     repeats: bool = False
 
+    def real(self, device: torch.device) -> Tensor:
+        """The mask on `device`, also if there is none."""
+        return torch.ones(self.shape, dtype=torch.bool, device=device) if self.mask is None else self.mask.to(device)
+
 
 class Visit(NamedTuple):
     """One layer's share of one call. `mask` [T] joins the batch's and the layer's own; `tokens` are [T]."""
@@ -65,6 +69,10 @@ class Choices(NamedTuple):
     weights: Tensor
     chosen: Tensor | None = None
     identity_weight: Tensor | None = None
+
+    @property
+    def asked(self) -> Tensor:
+        return self.experts if self.chosen is None else self.chosen
 
 
 class Follower:

@@ -5,28 +5,27 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-VERSION = 1
 HEADER_KEY, CHECKSUM_KEY = b"moelab", b"moelab.crc32"
 LABELS = {"step": -1, "phase": "", "domain": ""}  # the columns whose values a header lists, and what stands for none
 PHASES = ("training", "prefill", "decoding")
 PART_NAME = re.compile(r"rank(\d+)of(\d+)-(\d+)\.parquet")
-SCHEMA = pa.schema(
-    {
-        "layer": pa.int32(),
-        "rank": pa.int32(),
-        "call": pa.int64(),
-        "step": pa.int64(),
-        "phase": pa.string(),
-        "domain": pa.string(),
-        "sequence": pa.int64(),
-        "position": pa.int64(),
-        "token": pa.int64(),
-        "experts": pa.list_(pa.int32()),
-        "weights": pa.list_(pa.float32()),
-        "chosen": pa.list_(pa.int32()),
-        "identity_weight": pa.float32(),
-    }
-)
+_IDS, _WEIGHTS = (pa.list_(pa.field("element", kind, nullable=False)) for kind in (pa.int32(), pa.float32()))
+_COLUMNS = {
+    "layer": pa.int32(),
+    "rank": pa.int32(),
+    "call": pa.int64(),
+    "step": pa.int64(),
+    "phase": pa.string(),
+    "domain": pa.string(),
+    "sequence": pa.int64(),
+    "position": pa.int64(),
+    "token": pa.int64(),
+    "experts": _IDS,
+    "weights": _WEIGHTS,
+    "chosen": _IDS,
+    "identity_weight": pa.float32(),
+}
+SCHEMA = pa.schema(pa.field(name, kind, nullable=name == "chosen") for name, kind in _COLUMNS.items())
 
 
 class Layer(NamedTuple):

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from moelab.storage import atomic
-from moelab.traces.format import CHECKSUM_KEY, HEADER_KEY, LABELS, PART_NAME, SCHEMA, VERSION, Layer, part_name
+from moelab.storage import atomic, check_format, stamp
+from moelab.traces.format import CHECKSUM_KEY, HEADER_KEY, LABELS, PART_NAME, SCHEMA, Layer, part_name
 
 
 class PartWriter:
@@ -32,9 +32,9 @@ class PartWriter:
     def write(self, tables: Sequence[pa.Table], end: str | None = None) -> None:
         """Each of `tables` is one layer's. `end` marks the last part: "finished", or the error that ended it."""
         tables = [table for table in tables if len(table)]
-        header = {"format": "moelab.trace", "version": VERSION, **self.header}
+        header = stamp("trace", self.header)
         header |= {"rank": self.rank, "ranks": self.ranks, "part": self.number, "end": end}
-        header["groups"] = [[table["layer"][0].as_py(), len(table)] for table in tables]
+        header["groups"] = [_summary(table) for table in tables]
         header["labels"] = {
             name: sorted({label for table in tables for label in table[name].unique().to_pylist()}) for name in LABELS
         }
@@ -51,7 +51,7 @@ class PartWriter:
 
 @dataclass(frozen=True)
 class Part:
-    """A whole part, of which only the header has been read. `groups` are the layer and size of each row group."""
+    """A whole part, of which only the header has been read. `groups` has each row group's `_summary`."""
 
     path: Path
     rank: int
@@ -64,13 +64,13 @@ class Part:
         if any(name in wanted and set(values).isdisjoint(wanted[name]) for name, values in held.items()):
             return
         with _reading(self.path), pq.ParquetFile(self.path, page_checksum_verification=True) as file:
-            for number, (layer, size) in enumerate(self.groups):
-                if layer not in wanted.get("layer", [layer]):
+            for number, summary in enumerate(self.groups):
+                if "layer" in wanted and summary[0] not in wanted["layer"]:
                     continue
                 table = file.read_row_group(number, columns=SCHEMA.names, use_threads=False)
                 table.validate(full=True)
-                if len(table) != size or table.schema != SCHEMA:
-                    raise ValueError(f"row group {number} does not have its {size} rows of every column")
+                if table.schema != SCHEMA or _summary(table) != summary:
+                    raise ValueError(f"row group {number} is not as its header says")
                 for name, values in wanted.items():
                     table = table.filter(pc.is_in(table[name], pa.array(values, table[name].type)))
                 if len(table):
@@ -106,6 +106,13 @@ def find_parts(folder: Path) -> tuple[tuple[Layer, ...], list[Part], list[str]]:
     return tuple(Layer(*(layer[key] for key in Layer._fields)) for layer in layers), parts, cuts
 
 
+def _summary(table: pa.Table) -> list[int]:
+    """The layer, the rows, and a checksum of the lists' lengths, which a damaged page header could change unnoticed."""
+    lengths = (pc.list_value_length(table[name]).fill_null(-1) for name in ("experts", "weights", "chosen"))
+    checksum = zlib.crc32(b"".join(each.to_numpy().astype("<i4").tobytes() for each in lengths))
+    return [table["layer"][0].as_py(), len(table), checksum]
+
+
 def _numbered(folder: Path) -> dict[tuple[int, ...], Path]:
     """The parts by rank, number of ranks and number. Other files are none of the trace's business."""
     matches = ((PART_NAME.fullmatch(path.name), path) for path in folder.iterdir())
@@ -124,19 +131,14 @@ def _header(path: Path) -> dict[str, Any]:
     with _reading(path):
         footer = pq.read_metadata(path).metadata or {}
         header = json.loads(footer.get(HEADER_KEY, b"null"))
-    if not isinstance(header, dict) or header.get("format") != "moelab.trace":
-        raise ValueError(f"{path} is not a moelab trace file")
-    if header.get("version") != VERSION:
-        raise ValueError(
-            f"{path} has trace format {header.get('version')}, but this moelab reads format {VERSION}; upgrade moelab"
-        )
+    check_format("trace", header, path)
     if footer.get(CHECKSUM_KEY) != _checksum(footer[HEADER_KEY]):
         raise ValueError(f"{path} is damaged: its header does not match its checksum")
     return header
 
 
 def _checksum(header: bytes) -> bytes:
-    """Parquet's own checksums cover the pages but not the footer."""
+    """Parquet's own checksums cover the pages' contents but not the footer."""
     return b"%08x" % zlib.crc32(header)
 
 

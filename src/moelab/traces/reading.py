@@ -101,7 +101,7 @@ class Trace:
     def __len__(self) -> int:
         if self._wanted:
             return sum(map(len, self._tables()))
-        return sum(size for part in self._parts for _, size in part.groups)
+        return sum(size for part in self._parts for _, size, _ in part.groups)
 
     def _tables(self) -> Iterator[pa.Table]:
         return (table for part in self._parts for table in part.tables(self._wanted))

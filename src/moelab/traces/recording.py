@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, Self
@@ -160,10 +161,7 @@ def _carry_on(last: Visit, visit: Visit) -> None:
     if (size := visit.batch.shape[0]) != last.batch.shape[0]:
         raise ValueError(f"decoding carries on the last call's {last.batch.shape[0]} sequences, but got {size}")
     before, now = (
-        torch.ones(each.batch.shape, dtype=torch.bool, device=visit.device)
-        if each.mask is None
-        else each.mask.view(each.batch.shape).to(visit.device)
-        for each in (last, visit)
+        replace(each.batch, mask=each.mask).real(visit.device).view(each.batch.shape) for each in (last, visit)
     )
     # A row's last position is its last real token's, also where padding follows.
     reached = before.sum(1, keepdim=True) - 1 if last.batch.positions is None else last.batch.positions[:, -1:]
