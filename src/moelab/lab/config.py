@@ -138,7 +138,7 @@ _GPU = Config(
     num_experts=16,
     context=128,
     batch=64,
-    steps=600,
+    steps=500,
     learning_rate=3e-3,
     eval_windows=1024,
 )

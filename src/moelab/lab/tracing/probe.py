@@ -7,7 +7,7 @@ import numpy as np
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 
-_TOKENS = 2048  # of each domain
+_WINDOWS = 32  # of each domain: the shuffled control narrows with the sequences, not with their length
 
 
 class Probe(NamedTuple):
@@ -20,7 +20,7 @@ class Probe(NamedTuple):
 def pick_probe(corpus: Corpus, config: Config) -> Probe:
     """Equally many windows of each domain, evenly spaced over its held-out text."""
     rows = corpus.windows_by_domain("held_out", config.context)
-    count = min(max(_TOKENS // config.context, 8), config.eval_windows, *map(len, rows.values()))
+    count = min(_WINDOWS, config.eval_windows, *map(len, rows.values()))
     picked = np.stack([own[(2 * np.arange(count) + 1) * len(own) // (2 * count)] for own in rows.values()], axis=1)
     windows = corpus.windows("held_out", config.context)[picked.flatten()]
     return Probe(windows[:, :-1].astype(np.int64), list(rows) * count)
