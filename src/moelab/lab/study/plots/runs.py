@@ -9,7 +9,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator
 
 from moelab.lab import metrics
-from moelab.lab.study.plots.style import COLOURS, LABELS, SEEDS, intervals, line_looks, new_panels, plain_log_ticks
+from moelab.lab.study.plots.style import (
+    COLOURS,
+    DASHES,
+    LABELS,
+    SEEDS,
+    intervals,
+    line_looks,
+    new_panels,
+    plain_log_ticks,
+)
 from moelab.lab.sweep import Runs
 
 
@@ -37,12 +46,12 @@ def curves(history: pd.DataFrame, column: str, groups: Mapping[str, Iterable[str
     for axes, (title, arms) in zip(panels, groups.items(), strict=True):
         for index, arm in enumerate(arms):
             by_step, looks = history[history["arm"] == arm].groupby("step")[column], line_looks(index)
-            axes.plot(by_step.mean(), markevery=8, label=arm, **looks)
+            axes.plot(by_step.mean(), ls=DASHES[index % len(DASHES)], markevery=8, label=arm, **looks)
             axes.fill_between(by_step.min().index, by_step.min(), by_step.max(), color=looks["color"], alpha=0.15, lw=0)
         axes.set(title=title, xlabel="step", yscale=scale)
         if scale == "log":
             plain_log_ticks(axes)
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2))
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), handlelength=3.5)
     panels[0].set_ylabel(LABELS[column])
     figure.suptitle("Single training batches: the seeds' mean, shaded from the least to the most")
     return figure

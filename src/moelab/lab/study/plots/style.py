@@ -14,6 +14,7 @@ from moelab.lab.study.stats import interval
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 MARKERS = "osD^vPX"
+DASHES = ("-", "-", "--", ":", "-.")  # for noisy curves, on which a small marker is easy to miss
 HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\", "----", "++", "oo", "||||")
 SEEDS = "Means over seeds, with 95% intervals"
 PERCENTILES = "Medians, with whiskers from the 10th to the 90th percentile"
