@@ -122,8 +122,8 @@ def test_a_transformers_model_in_a_folder_takes_the_lab_models_place(source, dev
     assert experiment().cases != run.cases
 
 
-def record_layers(path, calls=1, **options):
-    layers = torch.nn.ModuleList(moelab.MoE(8, 8, 8, top_k=2, **options) for _ in range(2))
+def record_layers(path, calls=1, num_experts=8, **options):
+    layers = torch.nn.ModuleList(moelab.MoE(8, 8, num_experts, top_k=2, **options) for _ in range(2))
     with record(layers, path, part_routes=1):
         routings = [[layer(torch.randn(12, 8) + 1).routing for layer in layers] for _ in range(calls)]
     return [torch.cat([routing.chosen for routing in own]) for own in zip(*routings, strict=True)]
@@ -141,9 +141,10 @@ def test_a_traces_last_choices_before_capacity_are_a_load(tmp_path, monkeypatch)
             recorded.find_load(str(tmp_path / name), CPU)
 
 
-def test_a_trace_drives_moelab_bench(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("num_experts", "shape"), [(8, "mixtral"), (6, "2-of-6")])
+def test_a_trace_drives_moelab_bench(num_experts, shape, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    counts = record_layers("mine")[1].flatten().bincount(minlength=8)
+    counts = record_layers("mine", num_experts=num_experts)[1].flatten().bincount()
     line = "moelab bench --profile smoke --tokens 12 --contender moelab --load mine --out times.json"
     monkeypatch.setattr(sys, "argv", line.split())
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -151,5 +152,5 @@ def test_a_trace_drives_moelab_bench(tmp_path, monkeypatch):
         main()
     assert not stop.value.code
     rows = load_json("benchmark", tmp_path / "times.json")["rows"]
-    assert {(row["shape"], row["load"]) for row in rows} == {("mixtral", "mine")}
-    assert rows[0]["peak_load"] == pytest.approx(counts.max().item() / 3)
+    assert {(row["shape"], row["load"]) for row in rows} == {(shape, "mine")}
+    assert rows[0]["peak_load"] == pytest.approx(counts.max().item() * num_experts / 24)

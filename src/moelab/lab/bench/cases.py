@@ -118,8 +118,9 @@ def cases(
     """
     size, counts, found = SIZES[profile], token_counts(profile, tokens), []
     chosen = line_up(contenders) if contenders else None
-    for shape, own_loads in _loads_by_shape(shapes or SHAPES, loads).items():
-        dim, hidden_dim, num_experts, top_k = SHAPES[shape]
+    known = SHAPES | _shapes_of(loads)
+    for shape, own_loads in _loads_by_shape(shapes or known, known, loads).items():
+        dim, hidden_dim, num_experts, top_k = known[shape]
         sizes = dim // size.shrink, hidden_dim // size.shrink, num_experts, top_k
         for count in counts:
             large, eight_bit = count >= size.large, bool(tokens or chosen) or count in size.eight_bit
@@ -147,17 +148,29 @@ def _with_versions(case: Case) -> Case:
     return replace(case, **versions)
 
 
-def _loads_by_shape(shapes: Iterable[str], loads: Sequence[Load]) -> dict[str, tuple[Load, ...]]:
+def _shapes_of(loads: Sequence[Load]) -> dict[str, tuple[int, int, int, int]]:
+    """A recording that fits no shape brings its own E and K, at OLMoE's widths."""
+    found = {}
+    for load in loads:
+        if load.recording is not None and load.num_experts and not any(load.fits(*s[2:]) for s in SHAPES.values()):
+            top_k = load.recording.shape[1]
+            found[f"{top_k}-of-{load.num_experts}"] = (*SHAPES["olmoe"][:2], load.num_experts, top_k)
+    return found
+
+
+def _loads_by_shape(
+    shapes: Iterable[str], known: dict[str, tuple[int, int, int, int]], loads: Sequence[Load]
+) -> dict[str, tuple[Load, ...]]:
     found = {}
     for shape in shapes:
-        if shape not in SHAPES:
-            raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
-        found[shape] = own = tuple(load for load in dict.fromkeys(loads) if load.fits(*SHAPES[shape][2:]))
+        if shape not in known:
+            raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(known)}")
+        found[shape] = own = tuple(load for load in dict.fromkeys(loads) if load.fits(*known[shape][2:]))
         if len({load.name for load in own}) < len(own):
             raise ValueError(f"{shape} has two loads of one name, among {', '.join(load.name for load in own)}")
     for load in loads:
         if load.recording is not None and not any(load in own for own in found.values()):
-            wanted = ", ".join("{} has {} and {}".format(shape, *SHAPES[shape][2:]) for shape in found)
+            wanted = ", ".join("{} has {} and {}".format(shape, *known[shape][2:]) for shape in found)
             raise ValueError(
                 f"the {load.name} load has num_experts={load.num_experts} and top_k={load.recording.shape[1]}, "
                 f"but {wanted}"
