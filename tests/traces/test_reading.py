@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import moelab
@@ -139,6 +139,8 @@ def test_damage_before_the_last_part_is_an_error(parts, tmp_path):
         traces.load(tmp_path)
 
 
+@example(place=2461, bit=1)  # these two are in a page's header, and only moelab's checksum sees them
+@example(place=2463, bit=3)
 @given(place=st.integers(0, 10**6), bit=st.integers(0, 7))
 def test_a_flipped_bit_is_an_error_or_changes_nothing(tmp_path_factory, place, bit):
     folder = shutil.copytree(VERSION_1, tmp_path_factory.mktemp("flipped"), dirs_exist_ok=True)

@@ -151,6 +151,15 @@ def test_inputs_that_are_overwritten_later_are_kept(tokens, device, tmp_path):
     assert recorder.trace.read().weights.all()
 
 
+def test_weights_that_are_not_numbers_are_kept(device, tmp_path):
+    layer, x = moelab.MoE(DIM, 8, EXPERTS).to(device), torch.randn(3, DIM, device=device)
+    x[0], x[2] = torch.nan, -torch.inf
+    with traces.record(layer, tmp_path) as recorder:
+        routing = layer(x).routing
+    assert np.isnan(recorder.trace.read().weights).any(1).tolist() == [True, False, True]
+    assert_holds(recorder.trace.read(), routing, torch.ones(3, dtype=torch.bool))
+
+
 def test_k_may_change_and_an_id_may_repeat(device, tmp_path):
     layer, x = moelab.MoE(DIM, 8, EXPERTS).to(device), torch.randn(1, DIM, device=device)
     with traces.record(layer, tmp_path) as recorder:

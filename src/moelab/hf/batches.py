@@ -1,12 +1,18 @@
 """What the arguments of a transformers model say about its tokens: which are padding, and where each stands."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from moelab.traces.following import Batch
+
+
+def cache_among(values: Iterable[Any]) -> Cache | None:
+    """By type, since its name differs between families and releases."""
+    return next((value for value in values if isinstance(value, Cache)), None)
 
 
 def shown_batch(arguments: Mapping[str, Any], past: int) -> Batch | None:

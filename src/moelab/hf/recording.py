@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin, PreTrainedModel
 
-from moelab.hf.batches import shown_batch
+from moelab.hf.batches import cache_among, shown_batch
 from moelab.hf.generating import Generation, follow_generation
 from moelab.hf.routers import Router
 from moelab.traces import Recorder, Trace
@@ -101,7 +101,7 @@ class _Follower(Follower):
         self.begin(batch)
 
     def _read(self, model: nn.Module, arguments: Mapping[str, Any]) -> Batch | None:
-        cache = _cache_among(arguments.values())
+        cache = cache_among(arguments.values())
         past = 0 if cache is None else int(cache.get_seq_length())
         if (batch := shown_batch(arguments, past)) is None:
             return None
@@ -118,14 +118,9 @@ class _Follower(Follower):
     def _leave(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         _, batch = self._running.pop(model, (None, None))
         results = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else ()
-        if batch is not None and (cache := _cache_among([*results, *kwargs.values()])) is not None:
+        if batch is not None and (cache := cache_among([*results, *kwargs.values()])) is not None:
             self._cached[cache] = batch.shape[0], batch.sequences
         if self._running:
             self.begin(next(reversed(self._running.values()))[1])
         else:
             self.end()
-
-
-def _cache_among(values: Iterable[Any]) -> Cache | None:
-    """By type, since its name differs between families and releases."""
-    return next((value for value in values if isinstance(value, Cache)), None)

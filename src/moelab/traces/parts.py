@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -107,9 +108,12 @@ def find_parts(folder: Path) -> tuple[tuple[Layer, ...], list[Part], list[str]]:
 
 
 def _summary(table: pa.Table) -> list[int]:
-    """The layer, the rows, and a checksum of the lists' lengths, which a damaged page header could change unnoticed."""
-    lengths = (pc.list_value_length(table[name]).fill_null(-1) for name in ("experts", "weights", "chosen"))
-    checksum = zlib.crc32(b"".join(each.to_numpy().astype("<i4").tobytes() for each in lengths))
+    """The layer, the rows, and a checksum of the lists. Damage to a page's header can shift them past Parquet's own."""
+    checksum = 0
+    for name in ("experts", "weights", "chosen"):
+        for numbers in (pc.list_value_length(table[name]).fill_null(-1), pc.list_flatten(table[name])):
+            # Parquet need not keep the bits of a NaN, or the sign of a zero.
+            checksum = zlib.crc32((np.nan_to_num(numbers.to_numpy()) + 0).astype("<f4").tobytes(), checksum)
     return [table["layer"][0].as_py(), len(table), checksum]
 
 
