@@ -7,7 +7,8 @@ import torch
 
 from moelab.hf import experts
 from moelab.lab.bench import benchmark
-from moelab.lab.bench.models import decoding_rows, model_cases, training_rows
+from moelab.lab.bench.model_cases import model_cases
+from moelab.lab.bench.models import decoding_rows, training_rows
 from moelab.lab.study.plots import models as plots
 
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
 
 from moelab.gates.properties import takes_token_ids
-from moelab.hf.batches import shown_batch
+from moelab.hf.batches import cache_among, shown_batch
 from moelab.layers.moe import MoE
 from moelab.traces.hooks import recomputing
 
@@ -71,7 +70,7 @@ def _takes_keywords(module: nn.Module) -> bool:
 
 
 def _tokens(arguments: Mapping[str, Any]) -> tuple[Tensor | None, Tensor | None]:
-    cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
+    cache = cache_among(arguments.values())
     past = 0 if cache is None or arguments.get("attention_mask") is None else int(cache.get_seq_length())
     batch = shown_batch(arguments, past)
     return (None, None) if batch is None else (batch.mask, batch.tokens)

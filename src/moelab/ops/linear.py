@@ -10,9 +10,7 @@ from moelab.ops.backends import load_kernels, running_on
 from moelab.ops.operands import check_kinds
 
 
-def expert_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, tokens: Tensor, *, backend: str = "auto"
-) -> Tensor:
+def expert_linear(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, tokens: Tensor) -> Tensor:
     """y[r] = weight[e]·x[tokens[r]] + bias[e], with e = experts[r]; zero if either is out of range. Forward only.
 
     `x` is [T, M], `weight` [E, N, M], `bias` [E, N], and `experts` and `tokens` [R]. The result is [R, N].
@@ -30,12 +28,12 @@ def expert_linear(
     real = (tokens >= 0) & (tokens < x.shape[0])
     experts, tokens = torch.where(real, experts, -1), torch.where(real, tokens, 0).int()
     with torch.no_grad():
-        return _forward(x.contiguous(), weight, None if bias is None else bias.contiguous(), experts, tokens, backend)
+        return _forward(x.contiguous(), weight, None if bias is None else bias.contiguous(), experts, tokens)
 
 
 @torch.library.custom_op("moelab::expert_linear", mutates_args=())
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, tokens: Tensor, backend: str) -> Tensor:
-    kernels = load_kernels(backend, x.device, x.dtype)
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, tokens: Tensor) -> Tensor:
+    kernels = load_kernels("auto", x.device, x.dtype)
     if len(experts) == 0 or len(x) == 0:
         return x.new_zeros(len(experts), weight.shape[1])
     with running_on(x.device):
@@ -45,5 +43,5 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, to
 
 
 @_forward.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, tokens: Tensor, backend: str) -> Tensor:
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, tokens: Tensor) -> Tensor:
     return x.new_empty(experts.shape[0], weight.shape[1])
