@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from moelab.lab.study.plots.style import COLOURS, LABELS, MARKERS, new_panels
+from moelab.lab.study.plots.style import COLOURS, LABELS, line_looks, new_panels
 from moelab.lab.study.stats import interval
 from moelab.lab.trial import Outcome
 
@@ -31,7 +31,7 @@ class LoadPicture:
         self._shares = self._tokens.stairs([0], fill=True, color=COLOURS[0])
         self._unserved = self._tokens.stairs([0], fill=True, color=COLOURS[1])
         self._title = self.figure.text(0.07, 0.92, "", fontsize="large")
-        self.figure.legend(loc=(0.065, 0.81), ncols=5, frameon=False)
+        self.figure.legend(loc=(0.065, 0.81), ncols=5, frameon=False, fontsize="medium")
         self._experts.set(xlabel="expert", ylabel="routes")
         self._tokens.set(xlabel=LABELS["experts_per_token"], ylabel="share of tokens", ylim=(0, 1))
         self._tokens.set_yticks([0, 0.5, 1])
@@ -42,7 +42,7 @@ class LoadPicture:
     def draw(self, outcome: Outcome, title: str) -> Figure:
         served, edges = _bars(outcome.served)
         self._served.set_data(served, edges)
-        self._dropped.set_data(served + _bars(outcome.dropped)[0], edges, baseline=served)
+        self._dropped.set_data(served + _bars(outcome.dropped)[0], edges, baseline=served)  # type: ignore[arg-type]
         self._demand.set_data(_bars(outcome.demand)[0], edges)
         self._even.set_ydata([outcome.demand.mean()] * 2)
         self._capacity.set_ydata([np.nan if outcome.capacity is None else outcome.capacity] * 2)
@@ -74,9 +74,8 @@ def by_skew(by_capacity: pd.DataFrame, by_gate: pd.DataFrame) -> Figure:
 
 def _lines(axes: Axes, column: str, lines: Sequence[tuple[str, pd.DataFrame]]) -> None:
     for index, (name, rows) in enumerate(lines):
-        by_level, style = rows.groupby("skew")[column], index % len(COLOURS)
+        by_level = rows.groupby("skew")[column]
         means, margins = np.array([interval(values) for _, values in by_level]).T
-        look = {"color": COLOURS[style], "marker": MARKERS[style], "fillstyle": "none", "label": name}
-        axes.errorbar(list(by_level.groups), means, np.nan_to_num(margins, posinf=0), **look)
+        axes.errorbar(list(by_level.groups), means, np.nan_to_num(margins, posinf=0), label=name, **line_looks(index))
     axes.set(xlabel="skew", ylabel=LABELS[column])
     axes.legend(frameon=False, ncols=len(lines), loc="lower center", bbox_to_anchor=(0.5, 1), fontsize="small")
