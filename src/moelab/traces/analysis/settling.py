@@ -69,7 +69,7 @@ def _compare(early: Trace, final: Trace, step: int, last: int, top_1: bool) -> n
         where = f"in layer {number}, steps {step} and {last}"
         for pair in _paired(early.select(layer=number), final.select(layer=number), where):
             then, now = (members(first_choices(rows) if top_1 else rows.chosen, size) for rows in pair)
-            common += np.count_nonzero(then & now)
+            common += int(np.count_nonzero(then & now))
             by_chance += then.sum(1) @ now.sum(1) / size
             tokens += len(now)
             loads += then.sum(0), now.sum(0)
