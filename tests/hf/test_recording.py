@@ -1,10 +1,13 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from hf_families import DIM, EXPERTS, FAMILIES, VOCAB, experts_of, tiny_batch, tiny_model
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask
-from transformers import StoppingCriteria
+from transformers import DynamicCache, StoppingCriteria
 
 import moelab
 from moelab.hf import record, replay
@@ -34,7 +37,8 @@ def assert_as_if_alone(model, trace, texts, tmp_path):
 
 def untouched(model):
     hooks = [(module._forward_hooks, module._forward_pre_hooks) for module in model.modules()]
-    return not any(map(any, hooks)) and not {"generate", "_get_stopping_criteria"} & set(vars(model))
+    shadows = {"generate", "_get_stopping_criteria", "__getstate__"}
+    return not any(map(any, hooks)) and not any(shadows & set(vars(module)) for module in model.modules())
 
 
 def gradients(model, batch):
@@ -308,6 +312,84 @@ def test_a_peft_model_is_recorded_and_replayed(device, tmp_path):
     with record(model, tmp_path / "again") as again, replay(model, recorder.trace):
         model(**batch)
     np.testing.assert_array_equal(again.trace.read().experts, recorder.trace.select(call=0).read().experts)
+
+
+@pytest.mark.parametrize("saved", ["mlp", "experts", "swapped"])
+def test_a_layer_that_peft_saves_is_one_layer_whichever_version_runs(saved, device, tmp_path):
+    peft = pytest.importorskip("peft")
+    base, batch = tiny_model("mixtral"), tiny_batch(device)
+    if saved == "swapped":
+        base.model.layers[0].mlp, saved = Swapped(), "mlp"
+    with record(base.to(device).eval(), tmp_path / "base") as plain:
+        base(**batch)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=[saved])).eval()
+    for name, parameter in model.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data.mul_(-50 if "down_proj" in name else -1)
+
+    def run():
+        model(**batch)
+        with model.disable_adapter():
+            model(**batch)
+
+    with record(model, tmp_path / "trace") as recorder:
+        run()
+    trace = recorder.trace
+    assert [layer.name for layer in trace.layers] == [f"base_model.model.{layer.name}" for layer in plain.trace.layers]
+    assert [[len(rows) for rows in call.values()] for call in trace.calls()] == [[12, 12]] * 2
+    assert_same_routing(trace.select(call=1).read(), plain.trace.read())
+    assert not np.array_equal(trace.select(call=0).read().experts, plain.trace.read().experts)
+    model.get_input_embeddings().weight.data.neg_()
+    with record(model, tmp_path / "again") as again, replay(model, trace):
+        run()
+    np.testing.assert_array_equal(again.trace.read().experts, trace.read().experts)
+
+
+def test_text_after_a_tuned_prefix_is_a_prompt(device, tmp_path):
+    peft = pytest.importorskip("peft")
+    config, batch = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), tiny_batch(device)
+    model = peft.get_peft_model(tiny_model("mixtral", device), config).to(device).eval()
+    with record(model, tmp_path) as recorder:
+        model(**batch)
+        model.generate(**batch, max_new_tokens=2)
+    calls = [call[0] for call in recorder.trace.calls()]
+    assert [set(rows.phase) for rows in calls] == [{"prefill"}, {"prefill"}, {"decoding"}]
+    assert calls[0].position.tolist() == calls[1].position.tolist() == [*range(3, 10), *range(3, 8)]
+
+
+@pytest.mark.parametrize(("new", "phase"), [(1, "decoding"), (3, "prefill")])
+def test_a_cache_from_before_the_block_is_followed_by_a_step_or_a_prompt(new, phase, device, tmp_path):
+    model, ids, cache = tiny_model("mixtral", device), tiny_batch(device)["input_ids"], DynamicCache()
+    model(ids[:, :4], None, None, cache)  # its keyword differs between releases
+    with record(model, tmp_path) as recorder:
+        model(ids[:, 4 : 4 + new], None, None, cache)
+    assert (recorder.trace.phases, recorder.trace.read().position.min()) == ((phase,), 4)
+
+
+def test_a_labels_mask_only_picks_from_the_rows(device, tmp_path):
+    model, batch = tiny_model("mixtral", device), tiny_batch(device)
+    with record(model, tmp_path) as recorder:
+        model(**batch)
+        recorder.label(mask=torch.tensor([1, 0, 0, 0, 1, 1, 1]).bool().expand(2, 7))
+        model(**batch)
+    whole, picked = (call[1] for call in recorder.trace.calls())
+    assert picked.position.tolist() == [0, 4, 5, 6, 2, 3, 4]
+    assert_same_routing(picked, whole[np.array([0, 4, 5, 6, 9, 10, 11])])
+
+
+def test_copies_made_in_a_block_are_ordinary_models(device, tmp_path):
+    model, options = tiny_model("mixtral", device), tiny_batch(device) | {"max_new_tokens": 2}
+    with record(model, tmp_path / "trace") as recorder:
+        text = model.generate(**options)
+    with record(model, tmp_path / "again") as again, replay(model, recorder.trace):
+        copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        model.lm_head.weight.data.neg_()
+        for each in copies:
+            assert untouched(each)
+            assert torch.equal(each.generate(**options), text)
+        assert not torch.equal(model.generate(**options | {"max_new_tokens": 1}), text[:, :-1])
+    assert len(again.trace) == 24
+    assert untouched(model)
 
 
 def test_a_model_whose_experts_cannot_be_seen_is_refused(tmp_path):

@@ -170,6 +170,7 @@ def test_bad_arguments_are_refused(trace_of):
         (lambda: analysis.saturation(trace, wider), "differ in their layers"),
         (lambda: analysis.coloured_text(trace, str, layer=1), "layer must be from 0 to 0"),
         (lambda: analysis.coloured_text(trace, str, layer=0, sequences=[3]), "no sequence 3"),
+        (lambda: analysis.coloured_text(trace, str, layer=0, sequences=None), "sequences must be an integer, got None"),
         (lambda: analysis.coloured_text(trace, "gpt2", layer=0), "decode must be a function"),
         (lambda: analysis.coloured_text(unnamed, str, layer=0), "no token ids"),
     ):
@@ -245,6 +246,8 @@ def test_tokens_that_share_a_character_share_a_piece(trace_of):
     pieces = [("a", [0]), ("é", [1]), ("専b", [2, 3, -1]), ("\0", [1]), ("\ufffd", [2])]
     assert coloured.passages == [("sequence 0", pieces)]
     assert (Page(coloured.html()).text, Page(coloured.html()).numbers[2]) == ("aé専b␀\ufffd", "2,3,–")
+    for sequences in (0, torch.tensor(0), torch.tensor([0])):
+        assert analysis.coloured_text(trace, decode, layer=0, sequences=sequences) == coloured
     assert analysis.coloured_text(trace, decode, layer=0, max_tokens=2).passages[0][1] == pieces[:2]
 
 

@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -252,10 +253,28 @@ def test_no_trace_is_overwritten(tokens, device, tmp_path, monkeypatch):
     assert len(traces.load(paths[0])) == 36
 
 
-def test_a_copy_of_the_model_is_not_recorded(tokens, device, tmp_path):
+def test_a_labels_mask_moves_no_position(tokens, device, tmp_path):
+    model = Model().to(device).eval()
+    with traces.record(model, tmp_path) as recorder:
+        recorder.label(mask=tokens.cpu() % 2 == 0)
+        model(tokens)
+        recorder.label(phase="decoding")
+        model(tokens[:, 2:3])
+    rows = recorder.trace.select(layer=1).read()
+    assert (rows.token.tolist(), rows.position.tolist()) == ([4, 6, 8, 2, 5, 7, 2], [1, 3, 1, 2, 4, 2, 3])
+
+
+def users_hook(*_):
+    pass
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_the_model_is_not_recorded(duplicate, tokens, device, tmp_path):
     model = Model().to(device)
+    model.layers[0].register_forward_hook(users_hook)
     with pytest.warns(UserWarning, match="no layer ran"), traces.record(model, tmp_path) as recorder:
-        copy.deepcopy(model)(tokens)
+        (copied := duplicate(model))(tokens)
+    assert hooks_of(copied) == [users_hook]
     assert len(recorder.trace) == len(recorder.trace.read()) == 0
 
 

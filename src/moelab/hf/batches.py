@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from moelab.traces.following import Batch
+from moelab.traces.calls import Batch
 
 
 def cache_among(values: Iterable[Any]) -> Cache | None:

@@ -1,7 +1,6 @@
 """What `generate` knows and the model is not told: whether the prompt is over, and which sequences have finished."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import wraps
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import StoppingCriteriaList
 
-from moelab.traces.following import Batch, Sequences
+from moelab.traces.calls import Batch, Sequences
+from moelab.traces.hooks import shadow
 
 
 @dataclass
@@ -80,8 +80,8 @@ def follow_generation(hooks: ExitStack, model: Any, running: list[Generation]) -
             )
         return _HeardCriteria(criteria, generation)
 
-    _shadow(hooks, model, "generate", followed)
-    _shadow(hooks, model, "_get_stopping_criteria", heard)
+    shadow(hooks, model, "generate", followed)
+    shadow(hooks, model, "_get_stopping_criteria", heard)
 
 
 class _HeardCriteria(StoppingCriteriaList):
@@ -99,12 +99,3 @@ class _HeardCriteria(StoppingCriteriaList):
             pads = any(hasattr(criterion, "eos_token_id") for criterion in self)
             generation.finished = self.done if pads else self.done.all().expand_as(done)
         return done
-
-
-def _shadow(hooks: ExitStack, model: nn.Module, name: str, method: Callable[..., Any]) -> None:
-    own = vars(model)
-    if name in own:
-        hooks.callback(own.__setitem__, name, own[name])
-    else:
-        hooks.callback(own.pop, name, None)
-    own[name] = method

@@ -15,7 +15,8 @@ from moelab.hf.batches import cache_among, shown_batch
 from moelab.hf.generating import Generation, follow_generation
 from moelab.hf.routers import Router
 from moelab.traces import Recorder, Trace
-from moelab.traces.following import Batch, Choices, Follower, Sequences, Visit
+from moelab.traces.calls import Batch, Choices, Sequences, Visit
+from moelab.traces.following import Follower, place_of
 from moelab.traces.format import Layer
 from moelab.traces.hooks import at_last, before, recomputing
 from moelab.traces.recording import PART_ROUTES
@@ -50,14 +51,19 @@ class _Follower(Follower):
     def describe(self, name: str, module: nn.Module) -> Layer | None:
         if "is_transposed" not in vars(module) or "has_gate" not in vars(module):
             return super().describe(name, module)
-        block = next((outer for outer in self._around(name) if not hasattr(outer, "base_layer")), module)
-        router = self._routers[module] = Router(name, module, block)
+        block = next((outer for outer in self._around(name) if not _wraps(outer)), module)
+        for router in self._routers.values():
+            if router.block is block and router.name == place_of(name):
+                router.versions.append(module)
+                return None
+        router = self._routers[module] = Router(place_of(name), module, block)
         return Layer(name, router.num_experts, router.identity_experts)
 
     def follow_calls(self, hooks: ExitStack) -> None:
         chains = [
-            [outer for outer in self._around(layer.name) if isinstance(outer, PreTrainedModel)]
-            for layer in self.layers.values()
+            [outer for outer in self._around(name) if isinstance(outer, PreTrainedModel)]
+            for name, module in self.model.named_modules()
+            if module in self.numbers
         ]
         if not any(chains):
             return super().follow_calls(hooks)
@@ -110,7 +116,9 @@ class _Follower(Follower):
                 batch.tokens = ids.clone()
         if cache is not None and past and cache in self._cached and self._cached[cache][0] == batch.shape[0]:
             batch.sequences = self._cached[cache][1]
-        batch.phase = "training" if model.training else "decoding" if past else "prefill"
+        # Text after a cache from elsewhere, such as prefix tuning's, is a prompt.
+        decoding = past and (cache in self._cached or batch.shape[1] == 1)
+        batch.phase = "training" if model.training else "decoding" if decoding else "prefill"
         if self._generations:
             self._generations[-1].amend(batch, model, cached=past > 0)
         return batch
@@ -124,3 +132,8 @@ class _Follower(Follower):
             self.begin(next(reversed(self._running.values()))[1])
         else:
             self.end()
+
+
+def _wraps(module: nn.Module) -> bool:
+    """Whether PEFT may have put it between a block and its experts."""
+    return isinstance(module, nn.ModuleDict) or hasattr(module, "base_layer") or hasattr(module, "original_module")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from moelab.traces.following import Choices
+from moelab.traces.calls import Choices
 from moelab.traces.hooks import after, at_last, before
 
 
@@ -16,12 +16,14 @@ class Router:
     """The routing of one module of `experts`, which happens in `block`.
 
     Attributes:
+        versions: `experts`, and the copies of it that `block` may run in its place.
         num_experts: E, over all ranks.
         first: where the experts are handed local ids, the global id of this rank's first expert; else None.
     """
 
     def __init__(self, name: str, experts: Any, block: Any) -> None:
         self.name, self.experts, self.block = name, experts, block
+        self.versions = [experts]
         self.identity_experts = getattr(block, "zero_expert_num", 0)
         mesh: Any = getattr(getattr(experts, "down_proj", None), "device_mesh", None)
         self.num_experts = experts.num_experts if mesh is None else experts.down_proj.shape[0]
@@ -34,7 +36,8 @@ class Router:
         if self.identity_experts:  # the experts are handed other ids in their place
             after(hooks, self.block.router, lambda _, __, output: see(self._choices(output[-1], output[-2])))
         else:
-            before(hooks, self.experts, lambda args, kwargs: see(self._choices(*[*args, *kwargs.values()][1:3])))
+            for experts in self.versions:
+                before(hooks, experts, lambda args, kwargs: see(self._choices(*[*args, *kwargs.values()][1:3])))
 
     def force(self, hooks: ExitStack, recorded: Callable[[int, torch.device], Choices]) -> None:
         """Let the router's own top-k return the `recorded` ids, so that it weighs them by its own formula."""

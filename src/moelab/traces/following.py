@@ -1,78 +1,22 @@
 """Following a model's forward passes: which call a layer's tokens belong to, and what is known about them."""
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moelab.layers.moe import MoE
 from moelab.routing import MoEOutput, Routing
+from moelab.traces.calls import Batch, Choices, Visit, as_sequences
 from moelab.traces.format import Layer
 from moelab.traces.hooks import after, at_last, before, recomputing
 
-
-@dataclass(eq=False)
-class Sequences:
-    """The rows of a batch, as long as later calls carry them on. The recorder numbers them from `first`."""
-
-    first: int | None = None
-
-
-@dataclass(eq=False)
-class Batch:
-    """What is known about the B sequences of L tokens in a call. Tensors are [B, L], and nothing changes them later.
-
-    Attributes:
-        mask: True for real tokens.
-        positions: None counts the real tokens from 0.
-        phase: None leaves it to the layer's mode.
-        copies: how many neighbouring rows stem from each of the user's sequences.
-        binding: whether a layer with other tokens than these is an error.
-        repeats: whether the mask also hides real tokens, because an earlier call had them.
-    """
-
-    shape: tuple[int, int]
-    tokens: Tensor | None = None
-    mask: Tensor | None = None
-    positions: Tensor | None = None
-    phase: str | None = None
-    sequences: Sequences = field(default_factory=Sequences)
-    copies: int = 1
-    binding: bool = False
-    repeats: bool = False
-
-    def real(self, device: torch.device) -> Tensor:
-        """The mask on `device`, also if there is none."""
-        return torch.ones(self.shape, dtype=torch.bool, device=device) if self.mask is None else self.mask.to(device)
-
-
-class Visit(NamedTuple):
-    """One layer's share of one call. `mask` [T] joins the batch's and the layer's own; `tokens` are [T]."""
-
-    layer: int
-    call: int
-    batch: Batch
-    mask: Tensor | None
-    tokens: Tensor | None
-    phase: str
-    device: torch.device
-
-
-class Choices(NamedTuple):
-    """A layer's decision, as in `Routing`. `chosen` is None if it is `experts`."""
-
-    experts: Tensor
-    weights: Tensor
-    chosen: Tensor | None = None
-    identity_weight: Tensor | None = None
-
-    @property
-    def asked(self) -> Tensor:
-        return self.experts if self.chosen is None else self.chosen
+# PEFT's `modules_to_save` puts a module's original and a copy for each adapter in its place, and runs one of them.
+_VERSION = re.compile(r"\.(original_module|modules_to_save\.[^.]+)(?=\.|$)")
 
 
 class Follower:
@@ -81,7 +25,8 @@ class Follower:
     A call begins when the model is called, and when a layer runs that has already run in this call.
 
     Attributes:
-        layers: the layers' modules, in the model's order.
+        layers: in the model's order.
+        numbers: each module's index in `layers`. Versions of one layer share it.
         given: the `tokens` and `mask` that the user gave for the next call.
         wants_gradients: whether they were enabled when the model was called; None outside the model.
     """
@@ -93,14 +38,15 @@ class Follower:
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
         self.model = model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
         described = ((module, self.describe(name, module)) for name, module in model.named_modules())
-        self.layers = {module: layer for module, layer in described if layer is not None}
+        found = {module: layer._replace(name=place_of(layer.name)) for module, layer in described if layer is not None}
+        self.layers = list(dict.fromkeys(found.values()))
+        self.numbers = {module: self.layers.index(layer) for module, layer in found.items()}
         if not self.layers:
             raise ValueError(f"{type(model).__name__} {self.missing}")
         self.given: dict[str, Any] = {}
         self.wants_gradients: bool | None = None
-        self._numbers = {module: number for number, module in enumerate(self.layers)}
         self._call, self._fresh = -1, True
-        self._visited: set[nn.Module] = set()
+        self._visited: set[int] = set()
         self._shown: Batch | None = None
         self._batches: dict[tuple[int, int], Batch] = {}
 
@@ -108,6 +54,9 @@ class Follower:
         if not isinstance(module, MoE):
             return None
         return Layer(name, module.num_experts, getattr(module.gate, "identity_experts", 0))
+
+    def name(self, module: nn.Module) -> str:
+        return self.layers[self.numbers[module]].name
 
     def follow(self, hooks: ExitStack) -> None:
         """Follow the calls until `hooks` is closed."""
@@ -146,7 +95,7 @@ class Follower:
 
         def steer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
             if kwargs.get("replay") is not None:
-                raise ValueError(f"layer {self.layers[module].name!r} is given replay= while a trace is replayed")
+                raise ValueError(f"layer {self.name(module)!r} is given replay= while a trace is replayed")
             experts, weights, chosen, _ = recorded(module, *_tokens_of(args, kwargs))
             unused = weights.new_empty(0)
             return args, kwargs | {"replay": Routing(experts, weights, unused, unused, {}, chosen=chosen)}
@@ -171,12 +120,12 @@ class Follower:
         """`module` runs on tokens of this `shape`, with its own `mask` and `tokens` of the same."""
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot hold a trace's recording or replay; run these steps without one")
-        again = module in self._visited
-        if self._fresh or again:
+        number = self.numbers[module]
+        if self._fresh or number in self._visited:
             if self._fresh or self.wants_gradients is None:
                 self._start()
             self._call, self._fresh, self._visited = self._call + 1, False, set()
-        self._visited.add(module)
+        self._visited.add(number)
         batch = self._batch_of(module, shape)
         mask = None if mask is None else mask.flatten().clone()
         if batch.mask is not None:
@@ -184,7 +133,7 @@ class Follower:
         tokens = batch.tokens if batch.tokens is not None or tokens is None else tokens.clone()
         phase = batch.phase or ("training" if module.training else "prefill")
         tokens = None if tokens is None else tokens.flatten()
-        return Visit(self._numbers[module], self._call, batch, mask, tokens, phase, device)
+        return Visit(number, self._call, batch, mask, tokens, phase, device)
 
     def _start(self) -> None:
         """Add what the user gave to what the call shows."""
@@ -197,7 +146,7 @@ class Follower:
                 self._shown = Batch(shape)
             if self._shown.shape != shape:
                 raise ValueError(f"the label's {name} must be {list(self._shown.shape)}, got {list(value.shape)}")
-            setattr(self._shown, name, value.reshape(shape))
+            setattr(self._shown, "kept" if name == "mask" else name, value.reshape(shape))
             self._shown.binding = True
 
     def _batch_of(self, module: nn.Module, shape: tuple[int, ...]) -> Batch:
@@ -206,7 +155,7 @@ class Follower:
             return shown
         if shown is not None and shown.binding:
             raise ValueError(
-                f"layer {self.layers[module].name!r} routes {list(shape)} tokens, "
+                f"layer {self.name(module)!r} routes {list(shape)} tokens, "
                 f"which cannot be matched with the {list(shown.shape)} of its call"
             )
         return self._batches.setdefault(own, Batch(own))
@@ -218,7 +167,6 @@ def _tokens_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]
     return given["x"].shape[:-1], given["x"].device, given.get("mask"), given.get("token_ids")
 
 
-def as_sequences(shape: tuple[int, ...]) -> tuple[int, int]:
-    """(B, L) for tokens of `shape`. As for a gate, the last dimension is the sequence."""
-    *outer, length = shape or (1,)
-    return math.prod(outer), length
+def place_of(name: str) -> str:
+    """The name that all versions of the module called `name` share."""
+    return _VERSION.sub("", name)

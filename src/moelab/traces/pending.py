@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from moelab.traces.following import Choices, Visit
+from moelab.traces.calls import Choices, Visit
 from moelab.traces.format import SCHEMA
 
 _LEAST_ROUTES = 256  # what a few small tensors cost to keep, whatever they hold
@@ -40,7 +40,7 @@ class Pending:
         self.routes += max(choices.experts.numel(), _LEAST_ROUTES)
 
     def tables(self) -> list[pa.Table]:
-        """The real tokens' rows, a table for each layer."""
+        """The rows of the real tokens that are kept, a table for each layer."""
         for device in {entry.visit.device for entries in self._layers.values() for entry in entries}:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # the calls may have run on other streams
@@ -52,13 +52,15 @@ def _table(entries: list[_Entry], rank: int) -> pa.Table:
     sizes = np.array([len(choice.experts) for choice in choices])
     lengths = np.repeat([visit.batch.shape[1] for visit in visits], [visit.batch.shape[0] for visit in visits])
     real = _joined([visit.mask for visit in visits], sizes, True)
+    kept = real & _joined([visit.batch.kept for visit in visits], sizes, True)
     entry_of, sequence_of = (
-        np.repeat(np.arange(len(sizes)), sizes)[real],
-        np.repeat(np.arange(len(lengths)), lengths)[real],
+        np.repeat(np.arange(len(sizes)), sizes)[kept],
+        np.repeat(np.arange(len(lengths)), lengths)[kept],
     )
 
-    counted = np.arange(len(sequence_of)) - np.searchsorted(sequence_of, sequence_of)
-    positions = _joined([visit.batch.positions for visit in visits], sizes, -1)[real]
+    earlier = real.cumsum() - real  # the real tokens before each, in all sequences
+    counted = earlier[kept] - earlier[(lengths.cumsum() - lengths)[sequence_of]]
+    positions = _joined([visit.batch.positions for visit in visits], sizes, -1)[kept]
     columns = {
         "layer": np.full(len(entry_of), visits[0].layer),
         "rank": np.full(len(entry_of), rank),
@@ -68,11 +70,11 @@ def _table(entries: list[_Entry], rank: int) -> pa.Table:
         "domain": pa.array([domain for entry in entries for domain in entry.domains], pa.string()).take(sequence_of),
         "sequence": np.concatenate([entry.sequences for entry in entries])[sequence_of],
         "position": np.where(positions < 0, counted, positions),
-        "token": _joined([visit.tokens for visit in visits], sizes, -1)[real],
-        "experts": _lists([choice.experts for choice in choices], sizes, real, np.int32),
-        "weights": _lists([choice.weights for choice in choices], sizes, real, np.float32),
-        "chosen": _lists([choice.chosen for choice in choices], sizes, real, np.int32),
-        "identity_weight": _joined([choice.identity_weight for choice in choices], sizes, np.float32(0))[real],
+        "token": _joined([visit.tokens for visit in visits], sizes, -1)[kept],
+        "experts": _lists([choice.experts for choice in choices], sizes, kept, np.int32),
+        "weights": _lists([choice.weights for choice in choices], sizes, kept, np.float32),
+        "chosen": _lists([choice.chosen for choice in choices], sizes, kept, np.int32),
+        "identity_weight": _joined([choice.identity_weight for choice in choices], sizes, np.float32(0))[kept],
     }
     return pa.table(columns, schema=SCHEMA)
 
@@ -90,10 +92,10 @@ def _joined(tensors: Sequence[Tensor | None], sizes: np.ndarray, default: bool |
     return values
 
 
-def _lists(tensors: Sequence[Tensor | None], sizes: np.ndarray, real: np.ndarray, dtype: type) -> pa.ListArray:
-    """A list for each real token from tensors [T, K] of any K, and null for a missing tensor's."""
+def _lists(tensors: Sequence[Tensor | None], sizes: np.ndarray, kept: np.ndarray, dtype: type) -> pa.ListArray:
+    """A list for each kept token from tensors [T, K] of any K, and null for a missing tensor's."""
     widths = np.repeat([0 if tensor is None else tensor.shape[1] for tensor in tensors], sizes)
     missing = np.repeat([tensor is None for tensor in tensors], sizes)
-    values = _fetched(tensors).astype(dtype, copy=False)[np.repeat(real, widths)]
-    offsets = pa.array(np.concatenate([[0], widths[real].cumsum()]), pa.int32())
-    return pa.ListArray.from_arrays(offsets, values, mask=pa.array(missing[real]))
+    values = _fetched(tensors).astype(dtype, copy=False)[np.repeat(kept, widths)]
+    offsets = pa.array(np.concatenate([[0], widths[kept].cumsum()]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, values, mask=pa.array(missing[kept]))

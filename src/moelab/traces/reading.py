@@ -110,8 +110,7 @@ class Trace:
         return tuple(sorted({label for part in self._parts for label in part.labels[name]} - {LABELS[name]}))
 
     def _checked(self, name: str, given: Any) -> set[Any]:
-        given = given.tolist() if hasattr(given, "tolist") else given
-        values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        values = listed(given)
         if name == "layer":
             return {self._layer_number(value) for value in values}
         if name not in ("phase", "domain"):
@@ -130,6 +129,12 @@ class Trace:
             return names.index(layer)
         check_count("layer", layer, minimum=0, maximum=len(self.layers) - 1)
         return int(layer)
+
+
+def listed(given: Any) -> list[Any]:
+    """One value or several, also in an array or a tensor, as a list."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def load(path: str | os.PathLike[str]) -> Trace:

@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moelab.checks import check_choice, check_count, check_ids, check_tensor
-from moelab.traces.following import Batch, Choices, Follower, Visit
+from moelab.traces.calls import Batch, Choices, Visit
+from moelab.traces.following import Follower
 from moelab.traces.format import PHASES
 from moelab.traces.parts import PartWriter, find_parts
 from moelab.traces.pending import Pending
@@ -50,9 +51,9 @@ class Recorder:
     def __enter__(self) -> Self:
         with ExitStack() as hooks:
             self._follower.follow(hooks)
-            for module in self._follower.layers:
+            for module in self._follower.numbers:
                 self._follower.watch(hooks, module, self._see)
-            self._writer = PartWriter(self.path, list(self._follower.layers.values()), self._rank, self._ranks)
+            self._writer = PartWriter(self.path, self._follower.layers, self._rank, self._ranks)
             self._hooks = hooks.pop_all()
         return self
 
@@ -90,7 +91,8 @@ class Recorder:
             phase: "training", "prefill" or "decoding", in place of what the recorder would find. A call that is
                 labelled "decoding" carries on the sequences of the call before it.
             tokens: [B, L] ids in the vocabulary, for the next call only.
-            mask: bool [B, L], True for real tokens, for the next call only.
+            mask: bool [B, L], True for the tokens to record, for the next call only. Padding stays out, and positions
+                stay as they are.
         """
         if step is not ... and step is not None:
             check_count("step", step, minimum=0, maximum=2**63 - 1)
@@ -101,7 +103,7 @@ class Recorder:
         if mask is not None:
             check_tensor("mask", mask)
             if mask.dtype != torch.bool:
-                raise TypeError(f"mask must be bool, True for real tokens, got {mask.dtype}")
+                raise TypeError(f"mask must be bool, True for the tokens to record, got {mask.dtype}")
         if domain is not ...:
             self._domain = "" if domain is None else _checked_domain(domain)
         if step is not ...:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moelab.traces.following import Choices, Follower, Visit
+from moelab.traces.calls import Choices, Visit
+from moelab.traces.following import Follower
 from moelab.traces.hooks import intercepts_saving, recomputing
 from moelab.traces.reading import Trace, load
 from moelab.traces.recording import this_rank
@@ -30,7 +31,7 @@ def replay(model: nn.Module, trace: Trace | str | os.PathLike[str]) -> AbstractC
 def replaying(follower: Follower, trace: Trace | str | os.PathLike[str]) -> Iterator[None]:
     trace = trace if isinstance(trace, Trace) else load(trace)
     # Not by name: wrappers such as DistributedDataParallel and PEFT's rename the layers.
-    have, need = ([layer[1:] for layer in layers] for layers in (follower.layers.values(), trace.layers))
+    have, need = ([layer[1:] for layer in layers] for layers in (follower.layers, trace.layers))
     if have != need:
         raise ValueError(f"the trace's layers have {need} experts and identity experts, but the model's have {have}")
     if len(trace.ranks) > 1 and trace.selected("rank") is None:
@@ -38,7 +39,7 @@ def replaying(follower: Follower, trace: Trace | str | os.PathLike[str]) -> Iter
     script, layers = _Script(follower, trace), trace.selected("layer")
     with ExitStack() as hooks:
         follower.follow(hooks)
-        for number, module in enumerate(follower.layers):
+        for module, number in follower.numbers.items():
             if layers is None or number in layers:
                 follower.force(hooks, module, script.choices)
         yield
@@ -65,7 +66,7 @@ class _Script:
         """[T, K] on the tokens' device, with empty slots for padding."""
         if recomputing():
             return self._again(module)
-        choices = self._next(self._follower.visit(module, *tokens), self._follower.layers[module].name)
+        choices = self._next(self._follower.visit(module, *tokens), self._follower.name(module))
         if module.training or self._follower.wants_gradients or torch.is_grad_enabled():
             self._kept[module] = choices
             self._passes[module] += 1
@@ -76,7 +77,7 @@ class _Script:
     def _again(self, module: nn.Module) -> Choices:
         if module not in self._kept or self._passes[module] > 1:
             raise RuntimeError(
-                f"layer {self._follower.layers[module].name!r} is recomputed after {self._passes[module]} forward "
+                f"layer {self._follower.name(module)!r} is recomputed after {self._passes[module]} forward "
                 "passes; with checkpointing, a replay needs each one's backward pass before the next"
             )
         self._passes[module] = 0

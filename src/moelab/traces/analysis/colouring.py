@@ -12,7 +12,7 @@ import numpy as np
 from moelab.checks import check_count
 from moelab.storage import atomic
 from moelab.traces.analysis.chunks import check_trace, first_choices
-from moelab.traces.reading import Trace
+from moelab.traces.reading import Trace, listed
 
 # Paul Tol's light palette, which suits black text and colour-blind readers. Nobody tells 64 colours apart, so the
 # rarer experts are grey, and every token carries its expert's number.
@@ -67,7 +67,7 @@ def coloured_text(
     decode: Callable[[list[int]], str],
     *,
     layer: int | str,
-    sequences: Iterable[int] = (0,),
+    sequences: int | Iterable[int] = (0,),
     max_tokens: int = 512,
 ) -> ColouredText:
     """The first `max_tokens` of each of `sequences`, with the experts of `layer`.
@@ -80,6 +80,9 @@ def coloured_text(
         raise TypeError(f"decode must be a function from ids to text, such as tokenizer.decode, got {decode!r}")
     if not isinstance(layer, str):
         check_count("layer", layer, minimum=0)
+    sequences = listed(sequences)
+    for sequence in sequences:
+        check_count("each of sequences", sequence, minimum=0)
     own = trace.select(layer=layer)
     return ColouredText([_passage(own, decode, sequence, max_tokens) for sequence in sequences])
 
