@@ -1,17 +1,23 @@
 """Dense models whose MLPs become `MoE` layers."""
 
 import copy
+import inspect
+import math
+import os
 import pickle
 import warnings
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers
+from accelerate.state import AcceleratorState
+from accelerate.utils import extract_model_from_parallel
 from hf_families import DIM, VOCAB, tiny_batch, tiny_model
 from oracle import relative_error
-from safetensors.torch import load_model
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import moelab
 from moelab import hf
@@ -178,11 +184,11 @@ def test_the_loss_includes_the_aux_loss_in_training(device):
         layer.register_forward_hook(lambda _, __, output: own.append(output.aux_loss))
     held_out = model(**batch)
     torch.testing.assert_close(held_out.aux_loss, sum(own))
-    assert "aux_loss" not in held_out
     output = model.train()(**batch)
     torch.testing.assert_close(output.loss, held_out.loss + held_out.aux_loss)
     torch.testing.assert_close(model(**batch, return_dict=False)[0], output.loss)
-    torch.testing.assert_close(model.model(**tiny_batch(device)).aux_loss, output.aux_loss)
+    with pytest.warns(UserWarning, match="without labels"):
+        torch.testing.assert_close(model.model(**tiny_batch(device)).aux_loss, output.aux_loss)
     output.aux_loss.backward()
     assert all(parameter.grad.any() for layer in layers_of(model) for parameter in layer.gate.parameters())
 
@@ -256,15 +262,165 @@ def test_saving_and_loading(device, tmp_path):
     moelab.update_gates(model.eval())
     torch.save(model.state_dict(), tmp_path / "state.pt")
     model.save_pretrained(tmp_path)
-    by_torch, by_safetensors = fresh(), fresh()
+    by_torch, by_safetensors = fresh(), hf.load_weights(fresh(), tmp_path)
     by_torch.load_state_dict(torch.load(tmp_path / "state.pt"))
-    load_model(by_safetensors, tmp_path / "model.safetensors")
     copies = [by_torch, by_safetensors, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     expected = real_logits(model, batch)
     spread(model)
     for loaded in copies:
         assert layers_of(loaded)[0].gate.balance_bias.any()
         assert torch.equal(real_logits(loaded, batch), expected)
+
+
+@pytest.mark.parametrize("family", DENSE)
+def test_a_saved_folder_comes_back_whole(family, device, tmp_path):
+    dense_model(family).save_pretrained(tmp_path / "dense")
+    pretrained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense").to(device)
+    model, batch = spread(hf.upcycle(pretrained, 4)), tiny_batch(device)
+    for name, options in {"whole": {}, "shards": {"max_shard_size": "50KB", "save_original_format": False}}.items():
+        model.save_pretrained(tmp_path / name, **options)
+        dense = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path / name))
+        loaded = hf.load_weights(hf.upcycle(dense, 4), tmp_path / name).to(device).eval()
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert relative_error(real_logits(loaded, batch), real_logits(model, batch)) < 1e-5
+
+
+def test_a_folder_that_does_not_fit_changes_nothing(tmp_path):
+    with pytest.raises(FileNotFoundError, match="holds neither"):
+        hf.load_weights(dense_model(), tmp_path)
+    hf.upcycle(dense_model(), 4, shared_experts=1).save_pretrained(tmp_path)
+    for model, message in [
+        (dense_model(), r"it lacks model\.layers\.0\.mlp\.down_proj"),
+        (hf.upcycle(dense_model(), 4), r"the model has no .*shared"),
+        (hf.upcycle(dense_model(), 3, shared_experts=1), r"is \[4, .* and not \[3, "),
+    ]:
+        before = copy.deepcopy(model.state_dict())
+        with pytest.raises(ValueError, match=message):
+            hf.load_weights(model, tmp_path)
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.fixture
+def trainer(device, tmp_path):
+    """Makes a Trainer of one step on four sequences, which leaves the weights as they are."""
+    if torch.cuda.device_count() > 1:
+        pytest.skip("Trainer would use nn.DataParallel")
+
+    def build(model, *, classes=False, compute_loss_func=None, size=2, **options):
+        ids = torch.randint(3, VOCAB, (4, 6), generator=torch.Generator().manual_seed(0))
+        rows = [{"input_ids": row, "labels": row[0] % 2 if classes else row} for row in ids]
+        quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
+        step = {"max_steps": 1, "learning_rate": 0.0, "per_device_train_batch_size": size}
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=device.type == "cpu", **quiet, **step, **options)
+        return transformers.Trainer(model, arguments, train_dataset=rows, compute_loss_func=compute_loss_func)
+
+    # Trainer leaves its precision in the environment and in accelerate's state, and spends its time collecting garbage.
+    with mock.patch.dict(os.environ), mock.patch("gc.collect"):
+        yield build
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("upcycled_first", [True, False])
+def test_copies_are_independent_after_mixed_precision(upcycled_first, trainer, llama, device):
+    model, batch = copy.deepcopy(llama), labelled(tiny_batch(device))
+    trainer(hf.upcycle(model, 4) if upcycled_first else model, bf16=True).train()
+    model = (model if upcycled_first else hf.upcycle(model, 4)).eval()
+    unwrapped = extract_model_from_parallel(copy.deepcopy(model), keep_fp32_wrapper=False)
+    copies = [copy.deepcopy(model), unwrapped, *(pickle.loads(pickle.dumps(each)) for each in (model, unwrapped))]
+    before, original = [each(**batch) for each in copies], model(**batch)
+    assert torch.equal(before[0].logits, original.logits)
+    assert not torch.equal(spread(model)(**batch).logits, original.logits)
+    for each, expected in zip(copies, before, strict=True):
+        assert torch.equal(each(**batch).logits, expected.logits)
+        assert relative_error(expected.aux_loss, original.aux_loss) < 0.1
+        assert list(inspect.signature(each.forward).parameters) == list(inspect.signature(llama.forward).parameters)
+
+
+def test_label_smoothing_warns_once(trainer, llama):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = hf.upcycle(copy.deepcopy(llama), 4)
+        trainer(model).train()
+        assert not any("without labels" in str(warning.message) for warning in caught)
+        trainer(model, label_smoothing_factor=0.1, gradient_accumulation_steps=2).train()
+    assert sum("label_smoothing_factor" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:this upcycled model is training without labels")
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_loss_function_gets_the_aux_loss_in_mixed_precision(adapted, trainer, llama):
+    model = hf.upcycle(copy.deepcopy(llama), 4, balance_weight=1.0)
+    if adapted:
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+    run = trainer(model, bf16=True, compute_loss_func=lambda outputs, *_, **__: outputs.aux_loss)
+    assert run.train().training_loss > 0.5
+    held_out = run.predict(run.train_dataset)
+    assert held_out.metrics["test_loss"] > 0.5
+    assert held_out.predictions.shape == (4, 6, VOCAB)
+
+
+def test_outputs_can_be_rebuilt_and_split(llama, device):
+    model, batch = hf.upcycle(copy.deepcopy(llama), 4), tiny_batch(device)
+    output = tree_map(torch.detach, model(**batch, use_cache=False))  # as DistributedDataParallel does
+    assert isinstance(output, type(llama(**batch)))
+    assert torch.equal(pickle.loads(pickle.dumps(output)).aux_loss, output.aux_loss)
+    with torch.no_grad():
+        plain = model(**batch, use_cache=False)
+    assert list(plain) == ["logits"]  # a pipeline splits each by sequence
+    torch.testing.assert_close(plain.aux_loss, output.aux_loss)
+
+
+@pytest.mark.parametrize(("size", "accumulated"), [(1, 1), (4, 1), (2, 2)])
+@pytest.mark.parametrize("head", ["CausalLM", "SequenceClassification"])
+def test_trainer_weighs_the_aux_loss_as_the_model_s_own(head, size, accumulated, trainer):
+    config = dense_model("gpt2", num_hidden_layers=1).config
+    model = hf.upcycle(getattr(transformers, f"AutoModelFor{head}").from_config(config), 4)
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)  # so that the model's own loss is the log of the number of classes
+    own, losses = math.log(VOCAB if head == "CausalLM" else 2), []
+    for aux in (0.0, own):
+        with layers_of(model)[0].register_forward_hook(lambda _, __, out, aux=aux: (out[0], out[1] * 0 + aux, out[2])):
+            run = trainer(model, classes=head != "CausalLM", size=size, gradient_accumulation_steps=accumulated)
+            losses.append(run.train().training_loss)
+    assert losses[1] == pytest.approx(2 * losses[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("part", ["moe", "mlp", "self_attn", "layers.0"])
+def test_a_part_that_peft_copies_keeps_the_mask_and_the_aux_loss(part, device):
+    model, batch = spread(hf.upcycle(dense_model("llama", device), 4)).train(), labelled(tiny_batch(device))
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["layers.1.self_attn.q_proj"], modules_to_save=[part]
+    )
+    if part == "self_attn":
+        config.target_modules = {"lm_head"}
+    adapted = peft.get_peft_model(copy.deepcopy(model), config)
+    adapted.gradient_checkpointing_enable()
+    expected, actual = model(**batch), adapted(**batch)
+    torch.testing.assert_close((actual.loss, actual.aux_loss), (expected.loss, expected.aux_loss))
+    (expected.loss + actual.loss).backward()
+    copied = {name: each for name, each in adapted.base_model.model.named_parameters() if "modules_to_save" in name}
+    assert copied
+    for name, parameter in copied.items():
+        torch.testing.assert_close(
+            parameter.grad, model.get_parameter(name.replace(".modules_to_save.default", "")).grad
+        )
+
+
+def test_lora_on_the_experts_has_the_gradients_of_merged_weights(llama, device):
+    model, batch = spread(hf.upcycle(copy.deepcopy(llama), 4)).train(), labelled(tiny_batch(device))
+    targets = {"target_modules": [], "target_parameters": ["experts.w1", "experts.w2"]}
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=2, init_lora_weights=False, **targets))
+    merged = copy.deepcopy(adapted).merge_and_unload().requires_grad_()
+    actual, expected = adapted(**batch).loss, merged(**batch).loss
+    torch.testing.assert_close(actual, expected)
+    (actual + expected).backward()
+    outer = layers_of(adapted)[0].experts
+    for wrapper in (outer, outer.base_layer):
+        factors = wrapper.lora_A["default"].weight, wrapper.lora_B["default"].weight
+        by_weight = getattr(layers_of(merged)[0].experts, wrapper.parameter_name).grad
+        chained = torch.autograd.grad(wrapper.get_delta_weight("default"), factors, by_weight)
+        for factor, gradient in zip(factors, chained, strict=True):
+            assert relative_error(factor.grad, gradient) < 1e-5
 
 
 class Clamped(transformers.models.llama.modeling_llama.LlamaMLP):

@@ -6,7 +6,8 @@ if find_spec("transformers") is None:
     raise ModuleNotFoundError("moelab.hf needs transformers: install the extra moelab[hf]", name="transformers")
 
 from moelab.hf.experts import register, usage
+from moelab.hf.loading import load_weights
 from moelab.hf.recording import record, replay
 from moelab.hf.upcycling import upcycle
 
-__all__ = ["record", "register", "replay", "upcycle", "usage"]
+__all__ = ["load_weights", "record", "register", "replay", "upcycle", "usage"]

@@ -1,20 +1,26 @@
 """An `MoE` in an MLP's place. The block gives and takes only tokens, so the mask and the loss go round it."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moelab.gates.properties import takes_token_ids
+from moelab.hf.aux_loss import has_loss, with_aux_loss
 from moelab.hf.batches import cache_among, shown_batch
 from moelab.layers.moe import MoE
 from moelab.traces.hooks import recomputing
 
 _KEYWORD = "moelab_call"
-_IGNORED = -100  # the label that transformers' losses skip
+_NO_LABELS = (
+    "this upcycled model is training without labels, so it has no loss to add its gates' balance loss to. Trainer "
+    "removes the labels if it has a label_smoothing_factor or a compute_loss_func. Unless you already do, add "
+    "outputs.aux_loss to your own loss: with Trainer, in a compute_loss_func, which can smooth the labels too"
+)
 
 
 class Call:
@@ -33,36 +39,85 @@ class Call:
 
 
 class Calls:
-    """What a model and its upcycled MLPs share: the call that is running, if any."""
+    """What a model and its upcycled MLPs share.
 
-    def __init__(self) -> None:
+    Attributes:
+        running: the call that is running, if any.
+        heard: by an MLP's name, the call that its block was last given, until the MLP takes it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
         self.running: Call | None = None
+        self.heard: dict[str, Call] = {}
 
-    def follow(self, model: Any, *, decoder: bool) -> None:
-        """Wrap `model.forward`, since PEFT calls it without hooks. The `decoder` is the model around the blocks."""
-        names = list(inspect.signature(model.forward).parameters)
-        forward = partial(self._run, model, model.forward, names, decoder)
-        model.forward = update_wrapper(forward, model.forward)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Calls":
+        """A copy of the model has its own. A copy of a part, as in PEFT's `modules_to_save`, stays with the model."""
+        memo[id(self)] = Calls(memo[id(self.model)]) if id(self.model) in memo else self
+        return memo[id(self)]
 
-    def _run(
-        self, model: Any, forward: Callable[..., Any], names: list[str], decoder: bool, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        arguments = dict(zip(names, args, strict=False)) | kwargs
-        outer = self.running
-        self.running = call = outer or Call()
+    def overhear(self, name: str, sibling: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if _KEYWORD in kwargs:
+            self.heard[name] = kwargs[_KEYWORD]
+        return args, {key: value for key, value in kwargs.items() if key != _KEYWORD}
+
+
+class Forward:
+    """Takes the place of `model.forward`, which PEFT calls without hooks. The `decoder` is the model around the blocks.
+
+    accelerate must take it for a method, or its mixed precision would tie every copy to this model. It has no
+    `__wrapped__`, since accelerate unwraps as far as those lead.
+    """
+
+    def __init__(self, model: Any, calls: Calls, *, decoder: bool) -> None:
+        self.model, self.calls, self.decoder, self.warned = model, calls, decoder, False
+        self.inner, self.__name__ = model.forward, "forward"
+        self.names = list(self.__signature__.parameters)
+
+    def install(self) -> None:
+        attributes = vars(self.model)
+        attributes.pop("forward", None)  # so that it is unpickled after this object
+        attributes.update(_moelab_forward=self, forward=self)
+        if "_original_forward" in attributes:  # what accelerate goes back to
+            attributes["_original_forward"] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """accelerate's method is unpickled as `getattr(model, "forward")`, which must not find the class's."""
+        vars(self).update(state)
+        self.install()
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.inner)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return model._moelab_forward(*args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.signature(type(self.model).forward)
+        return forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self.names, args, strict=False)) | kwargs
+        outer = self.calls.running
+        self.calls.running = call = outer or Call()
         try:
-            if decoder:
+            if self.decoder:
                 call.mask, call.token_ids = _tokens(arguments)
-                if call.wants_gradients and names[-1] == "kwargs":
+                if call.wants_gradients and self.names[-1] == "kwargs":
                     kwargs[_KEYWORD] = call
-            output, losses = forward(*args, **kwargs), call.losses
+            output, losses = self.inner(*args, **kwargs), call.losses
         finally:
             if outer is None:
-                self.running = call.losses = None
+                self.calls.running = call.losses = None
         if outer is not None or not losses:
             return output
         aux_loss = torch.stack([loss.to(losses[-1].device) for loss in losses]).sum()
-        return _with_aux_loss(output, aux_loss, arguments if model.training else {})
+        if self.model.training and aux_loss.requires_grad and not self.warned and not has_loss(output, arguments):
+            self.warned = True
+            warnings.warn(_NO_LABELS, stacklevel=2)
+        return with_aux_loss(self.model, output, aux_loss, arguments)
 
 
 def _takes_keywords(module: nn.Module) -> bool:
@@ -76,45 +131,23 @@ def _tokens(arguments: Mapping[str, Any]) -> tuple[Tensor | None, Tensor | None]
     return (None, None) if batch is None else (batch.mask, batch.tokens)
 
 
-def _with_aux_loss(output: Any, aux_loss: Tensor, arguments: Mapping[str, Any]) -> Any:
-    """`output` with the attribute `aux_loss`, which is also added to the loss if `arguments` hold labels."""
-    if not isinstance(output, tuple):
-        output.aux_loss = aux_loss  # not a key: Trainer would take that for logits
-    if (labels := arguments.get("labels")) is None:
-        return output
-    loss = output[0]
-    term = aux_loss.to(loss.device)
-    # Trainer sums the micro-batches' losses, each weighted by its share of the step's labels.
-    if (total := arguments.get("num_items_in_batch")) is not None:
-        predicted = labels[..., 1:] if (shifted := arguments.get("shift_labels")) is None else shifted
-        term = term * (predicted != _IGNORED).sum().to(loss.device) / torch.as_tensor(total, device=loss.device)
-    if isinstance(output, tuple):
-        return loss + term, *output[1:]
-    output["loss"] = loss + term
-    return output
-
-
 class UpcycledMLP(nn.Module):
     """`moe`, and then the dropout that the dense MLP had."""
 
-    def __init__(self, moe: MoE, dropout: float, calls: Calls) -> None:
+    def __init__(self, moe: MoE, dropout: float, calls: Calls, name: str) -> None:
         super().__init__()
         self.moe, self.dropout = moe, nn.Dropout(dropout) if dropout else nn.Identity()
-        self._calls, self._hashes = calls, takes_token_ids(moe.gate)
-        self._heard: Call | None = None
+        self._calls, self._name, self._hashes = calls, name, takes_token_ids(moe.gate)
 
     def install(self, block: nn.Module) -> None:
         """A block passes its keywords on to its attention. A recomputation may skip the block's own hooks."""
         block.mlp = self
         for sibling in filter(_takes_keywords, block.children()):
-            sibling.register_forward_pre_hook(self._overhear, with_kwargs=True)
-
-    def _overhear(self, sibling: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        self._heard = kwargs.get(_KEYWORD, self._heard)
-        return args, {name: value for name, value in kwargs.items() if name != _KEYWORD}
+            sibling.register_forward_pre_hook(partial(self._calls.overhear, self._name), with_kwargs=True)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        x, call, self._heard = hidden_states, self._calls.running or self._heard, None
+        heard = self._calls.heard.pop(self._name, None)
+        x, call = hidden_states, self._calls.running or heard
         if call is None and recomputing():
             raise NotImplementedError(
                 "this model passes no keyword arguments on to its attention, so gradient checkpointing would repeat "

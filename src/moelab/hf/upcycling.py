@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from moelab.checks import check_count
 from moelab.gates.properties import takes_token_ids
+from moelab.hf.aux_loss import hide_from_predictions
 from moelab.hf.dense import read_dense
-from moelab.hf.upcycled import Calls, UpcycledMLP
+from moelab.hf.upcycled import Calls, Forward, UpcycledMLP
 from moelab.layers.experts import PARAMETERS
 from moelab.layers.moe import MoE
 
@@ -41,7 +42,7 @@ def upcycle(
         layers: the numbers of the blocks to change. By default, all.
         options: those of `MoE` and of the preset, but for `activation` and `bias`. Shared experts start at output 0.
     """
-    blocks, calls = _blocks(model, layers), Calls()
+    blocks, calls = _blocks(model, layers), Calls(model)
     if fixed := {"activation", "bias"} & set(options):
         raise TypeError(f"{min(fixed)} is read from the model, and cannot be given")
     mlps = [_upcycled(name, block.mlp, calls, num_experts, gate, top_k, options) for name, block in blocks.items()]
@@ -49,9 +50,10 @@ def upcycle(
         warnings.warn(f"upcycling with this gate changes the model's outputs: {change}", stacklevel=2)
     for mlp, block in zip(mlps, blocks.values(), strict=True):
         mlp.install(block)
-    calls.follow(decoder := model.get_decoder(), decoder=True)
+    Forward(decoder := model.get_decoder(), calls, decoder=True).install()
     if model is not decoder:
-        calls.follow(model, decoder=False)
+        Forward(model, calls, decoder=False).install()
+    hide_from_predictions(model.config)
     return model
 
 
@@ -97,7 +99,7 @@ def _upcycled(
     if moe.shared is not None:
         for parameter in moe.shared.down.parameters():
             parameter.zero_()
-    return UpcycledMLP(moe, dense.dropout, calls).train(mlp.training)
+    return UpcycledMLP(moe, dense.dropout, calls, name).train(mlp.training)
 
 
 @torch.no_grad()

@@ -95,14 +95,20 @@ class MoE(nn.Module):
             token_ids: [...], the tokens' ids in the vocabulary, for a gate that hashes them.
             replay: an earlier routing, or ids [T, K], to serve in place of the gate's choices.
         """
-        check_batch("x", x, self.dim, mask, self.experts.w1.device)
+        experts: Any = self.experts
+        try:
+            device = experts.w1.device
+        except AttributeError:  # inside PEFT's wrapper, which passes on nothing but the call
+            experts = experts.get_base_layer()
+            device = experts.w1.device
+        check_batch("x", x, self.dim, mask, device)
         extras = {name: value for name, value in (("token_ids", token_ids), ("replay", replay)) if value is not None}
         routing = self.gate(x, mask, **extras)
         if not isinstance(routing, Routing):
             raise TypeError(f"the gate must return a moelab.Routing, got {type(routing).__name__}")
         if len(routing.demand) != self.num_experts:
             raise ValueError(f"the gate routes to {len(routing.demand)} experts but the layer has {self.num_experts}")
-        if admit := getattr(self.experts, "admit", None):  # sharded experts, whose exchange may have a capacity
+        if admit := getattr(experts, "admit", None):  # sharded experts, whose exchange may have a capacity
             routing = admit(routing)
         y = self.experts(x.reshape(-1, self.dim), routing).view(x.shape)
         if routing.identity_weight is not None:
