@@ -327,6 +327,7 @@ def test_copies_are_independent_after_mixed_precision(upcycled_first, trainer, l
     model = (model if upcycled_first else hf.upcycle(model, 4)).eval()
     unwrapped = extract_model_from_parallel(copy.deepcopy(model), keep_fp32_wrapper=False)
     copies = [copy.deepcopy(model), unwrapped, *(pickle.loads(pickle.dumps(each)) for each in (model, unwrapped))]
+    copies += [extract_model_from_parallel(pickle.loads(pickle.dumps(model)), keep_fp32_wrapper=False)]
     before, original = [each(**batch) for each in copies], model(**batch)
     assert torch.equal(before[0].logits, original.logits)
     assert not torch.equal(spread(model)(**batch).logits, original.logits)

@@ -65,8 +65,8 @@ class Calls:
 class Forward:
     """Takes the place of `model.forward`, which PEFT calls without hooks. The `decoder` is the model around the blocks.
 
-    accelerate must take it for a method, or its mixed precision would tie every copy to this model. It has no
-    `__wrapped__`, since accelerate unwraps as far as those lead.
+    accelerate must take it for a method, or its mixed precision would tie every copy to this model. To undo
+    that, it follows `__wrapped__` to the end and binds what it finds there, which must be the method's function.
     """
 
     def __init__(self, model: Any, calls: Calls, *, decoder: bool) -> None:
@@ -97,6 +97,8 @@ class Forward:
 
         vars(forward)["__signature__"] = inspect.signature(type(self.model).forward)
         return forward
+
+    __wrapped__ = __func__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self.names, args, strict=False)) | kwargs
