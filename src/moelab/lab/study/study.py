@@ -44,6 +44,7 @@ class Study:
         self.measure = measure
         # Notebooks share their runs, but not at smoke: there they go side by side, and would race for a checkpoint.
         self.cache = self.folder.parent / "cache" / (name if self.profile.name == "smoke" else "")
+        self.jobs = 1 if self.profile.name == "smoke" else None  # runs at once; None leaves it to the device
         self._environment: dict[str, Any] = {}
         self._claims: dict[str, dict[str, Any]] = {}
         self._pictures: list[str] = []
@@ -69,8 +70,7 @@ class Study:
         path = self.folder / "sweep.json"
         if self.measure:
             corpus = self.corpus(source, text_field)
-            jobs = 1 if self.profile.name == "smoke" else None
-            runs = sweep(arms, seeds, corpus, self.cache, device=self.profile.device, jobs=jobs, schemes=schemes)
+            runs = sweep(arms, seeds, corpus, self.cache, device=self.profile.device, jobs=self.jobs, schemes=schemes)
             save_json("sweep", {"runs": runs}, path)
         runs = self._load("sweep", path)["runs"]
         first = next(iter(runs.values()))[0]

@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from moelab.lab.study.plots.style import COLOURS, LABELS, line_looks, new_panels
-from moelab.lab.study.stats import interval
+from moelab.lab.study.plots.style import COLOURS, LABELS, error_bars, line_looks, new_panels
 from moelab.lab.trial import Outcome
 
 
@@ -75,7 +74,7 @@ def by_skew(by_capacity: pd.DataFrame, by_gate: pd.DataFrame) -> Figure:
 def _lines(axes: Axes, column: str, lines: Sequence[tuple[str, pd.DataFrame]]) -> None:
     for index, (name, rows) in enumerate(lines):
         by_level = rows.groupby("skew")[column]
-        means, margins = np.array([interval(values) for _, values in by_level]).T
-        axes.errorbar(list(by_level.groups), means, np.nan_to_num(margins, posinf=0), label=name, **line_looks(index))
+        means, margins = error_bars(values for _, values in by_level)
+        axes.errorbar(list(by_level.groups), means, margins, label=name, **line_looks(index))
     axes.set(xlabel="skew", ylabel=LABELS[column])
     axes.legend(frameon=False, ncols=len(lines), loc="lower center", bbox_to_anchor=(0.5, 1), fontsize="small")

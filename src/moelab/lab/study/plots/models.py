@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from moelab.lab.bench.roster import OWN
-from moelab.lab.study.plots.style import COLOURS, bar_looks, bar_places, new_panels
+from moelab.lab.study.plots.style import COLOURS, bar_looks, bar_places, new_panels, whiskers
 
 _CASE = ["mode", "shape", "vocabulary", "tokens"]
 _COLOURS = {OWN: COLOURS[0], "auto": COLOURS[1], "grouped_mm": COLOURS[2], "batched_mm": COLOURS[3]}
@@ -43,11 +43,11 @@ def _bars(axes: Axes, rows: pd.DataFrame, column: str, label: str) -> None:
     default = rows[rows["default"]].reindex(cases)
     for index, name in enumerate(names):
         own = rows[rows["contender"] == name].reindex(cases)
-        whiskers = [own["ms"] - own["ms_p10"], own["ms_p90"] - own["ms"]] if column == "ms" else None
+        spread = whiskers(own["ms"], own) if column == "ms" else None
         legend = f"{name} (default)" if own["default"].any() else name
         places, width = bar_places(len(cases), index, len(names)), 0.82 / len(names)
         looks = bar_looks(_COLOURS.get(name, COLOURS[4]), len(names) - 1 - index)  # moelab's come last, and are plain
-        bars = axes.bar(places, own[column], width, yerr=whiskers, label=legend, **looks)
+        bars = axes.bar(places, own[column], width, yerr=spread, label=legend, **looks)
         if name == OWN:
             ratios = own[column] / default[column]
             texts = [f"{1 / ratio:.2f}×" if column == "ms" else f"{ratio - 1:+.0%}" for ratio in ratios]

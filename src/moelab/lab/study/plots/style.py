@@ -1,6 +1,6 @@
 """One style for all figures, whose colours suit colour-blind readers (Okabe and Ito's palette)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
+from numpy.typing import ArrayLike
 
 from moelab.lab.study.stats import interval
 
@@ -91,5 +92,10 @@ def whiskers(values: pd.Series, rows: pd.DataFrame, *, inverse: bool = False) ->
 
 
 def intervals(table: pd.DataFrame, column: str, arms: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    means, margins = np.array([interval(table.loc[arm, column]) for arm in arms]).T
+    return error_bars(table.loc[arm, column] for arm in arms)
+
+
+def error_bars(samples: Iterable[ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the 95% margin of each of `samples`. One of a single seed gets no bar."""
+    means, margins = np.array([interval(sample) for sample in samples]).T
     return means, np.nan_to_num(margins, posinf=0)

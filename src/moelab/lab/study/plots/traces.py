@@ -12,8 +12,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from moelab.lab import metrics
-from moelab.lab.study.plots.style import COLOURS, MARKERS, new_panels
-from moelab.lab.study.stats import interval
+from moelab.lab.study.plots.style import COLOURS, MARKERS, error_bars, line_looks, new_panels
 from moelab.lab.study.traces import Row, by_arm, values
 
 
@@ -34,7 +33,7 @@ def specialisation(rows: Sequence[Row]) -> Figure:
     arms = by_arm(rows)
     figure, (axes,) = new_panels(1)
     for index, (arm, own) in enumerate(arms.items()):
-        (means, margins), control = _over_seeds(values(own, "bits")), values(own, "control")
+        (means, margins), control = error_bars(values(own, "bits").T), values(own, "control")
         places = np.arange(len(means)) + 0.08 * (index - (len(arms) - 1) / 2)
         style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
         axes.errorbar(places, means, margins, capsize=3, label=arm, **style)
@@ -83,8 +82,8 @@ def saturation(rows: Sequence[Row], published: dict[float, float]) -> Figure:
         layers = overlap.shape[2]
         colours = COLOURS if layers < len(COLOURS) else colormaps["cividis"](np.linspace(0, 1, layers))
         for layer in range(layers):
-            style: dict[str, Any] = {"color": colours[layer], "marker": MARKERS[layer % len(MARKERS)], "markersize": 4}
-            axes.errorbar(done, *_over_seeds(overlap[:, :, layer]), capsize=2, label=f"layer {layer}", **style)
+            style: dict[str, Any] = line_looks(layer) | {"color": colours[layer]}
+            axes.errorbar(done, *error_bars(overlap[:, :, layer].T), capsize=2, label=f"layer {layer}", **style)
         axes.plot(done, values(own, "shuffled").mean((0, 2)), "--", color="#666666", label="another token's choices")
         axes.plot(done, values(own, "chance").mean((0, 2)), ":", color="#666666", label="chance, k / E")
         axes.plot(list(published), list(published.values()), "k*", markersize=10, label="OLMoE, its best layers")
@@ -101,8 +100,3 @@ def _heat(axes: Axes, table: np.ndarray, **options: Any) -> AxesImage:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return axes.imshow(table, aspect="auto", interpolation="nearest", **options)
-
-
-def _over_seeds(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    means, margins = np.array([interval(column) for column in table.T]).T
-    return means, np.nan_to_num(margins, posinf=0)
