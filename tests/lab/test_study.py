@@ -1,11 +1,14 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+import torch
 
 from moelab.lab.config import PROFILES
 from moelab.lab.study import Study, comparison, tables
+from moelab.lab.study import study as module
 from moelab.lab.study.stats import interval
 from moelab.storage import load_json
 
@@ -56,6 +59,35 @@ def test_a_failed_mechanism_fails_the_run_except_at_smoke(tmp_path):
     smoke.finish()
     assert load_json("claims", smoke.folder / "claims.json")["claims"][0]["verdict"] == "not judged"
     assert not (Study("q", "cpu", tmp_path).folder / "claims.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("gib", "cores", "timed", "jobs"),
+    [(79, 16, False, 3), (40, 16, False, 2), (8, 16, False, 1), (79, 2, False, 2), (79, 16, True, 1)],
+)
+def test_runs_share_a_large_card_unless_they_are_timed(gib, cores, timed, jobs, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "find_device", torch.device)
+    monkeypatch.setattr(module, "cpu_count", lambda: cores)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib * 2**30))
+    assert Study("q", "gpu", tmp_path, timed=timed).jobs == jobs
+
+
+def test_a_timed_study_reuses_no_run_of_another(tmp_path):
+    first, second, timed = (Study(name, "gpu", tmp_path, timed=name == "c").cache for name in "abc")
+    assert first == second != timed
+
+
+@pytest.mark.gpu
+def test_sharing_the_card_changes_no_result(corpus, text_file, tmp_path):
+    arms = {gate: replace(PROFILES["cpu"].config, gate=gate, steps=20) for gate in ("topk", "noisy_topk")}
+    shared, alone = (Study("q", "gpu", tmp_path, timed=timed) for timed in (False, True))
+    if shared.jobs == 1:
+        pytest.skip("this machine takes one run at a time")
+    results = [
+        [(run["history"], run["held_out"]) for own in study.sweep(arms, [0, 1], str(text_file)).values() for run in own]
+        for study in (shared, alone)
+    ]
+    assert results[0] == results[1]
 
 
 def test_redrawing_reads_and_never_measures(corpus, text_file, tmp_path):

@@ -9,6 +9,8 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import torch
+from joblib import cpu_count
 from matplotlib.figure import Figure
 
 from moelab.lab.bench.loads import Load
@@ -27,6 +29,9 @@ from moelab.storage import atomic, load_json, save_json
 
 SEPARATE = "separate"
 _DPI = 130
+# A run builds, captures and evaluates its model on the host, and meanwhile another can have the card.
+# A small card is slow enough to be busy with one, and a user's larger model must still fit.
+_MOST_ON_A_CARD, _BYTES_EACH = 3, 16 * 2**30
 
 
 class Study:
@@ -34,23 +39,33 @@ class Study:
 
     With `measure` off, it reads the measurements saved there and needs no GPU. Only then may
     `profile` be "published": reproducing means computing again.
+    A `timed` study's runs have the GPU to themselves, and it reuses no other study's, whose steps may have shared it.
     """
 
-    def __init__(self, name: str, profile: str, figures: str | Path, *, measure: bool = True) -> None:
+    def __init__(
+        self, name: str, profile: str, figures: str | Path, *, measure: bool = True, timed: bool = False
+    ) -> None:
         if profile == PUBLISHED and measure:
             raise ValueError('the profile "published" can only be redrawn: set measure = False')
         self.profile = find_profile("gpu" if profile == PUBLISHED else profile)
         self.folder = Path(figures) / (PUBLISHED if profile == PUBLISHED else self.profile.name) / name
-        self.measure = measure
+        self.measure, self.timed = measure, timed
         # Notebooks share their runs, but not at smoke: there they go side by side, and would race for a checkpoint.
-        self.cache = self.folder.parent / "cache" / (name if self.profile.name == "smoke" else "")
-        self.jobs = 1 if self.profile.name == "smoke" else None  # runs at once; None leaves it to the device
+        self.cache = self.folder.parent / "cache" / (name if timed or self.profile.name == "smoke" else "")
         self._environment: dict[str, Any] = {}
         self._claims: dict[str, dict[str, Any]] = {}
         self._pictures: list[str] = []
         self._notes: dict[str, str] = {}
         if measure:
             (self.folder / CLAIMS).unlink(missing_ok=True)  # it marks a finished run
+
+    @property
+    def jobs(self) -> int | None:
+        """How many runs go at once. None is one for each core."""
+        if self.profile.device == "cpu":
+            return 1 if self.profile.name == "smoke" else None
+        fitting = torch.cuda.get_device_properties(find_device(self.profile.device)).total_memory // _BYTES_EACH
+        return 1 if self.timed else max(1, min(fitting, cpu_count(), _MOST_ON_A_CARD))
 
     def config(self, overrides: Mapping[str, Any], varied: Sequence[str] = ()) -> Config:
         """The profile's config with `overrides`, which must leave alone what the notebook varies."""
