@@ -85,7 +85,11 @@ class Study:
         path = self.folder / "sweep.json"
         if self.measure:
             corpus = self.corpus(source, text_field)
-            runs = sweep(arms, seeds, corpus, self.cache, device=self.profile.device, jobs=self.jobs, schemes=schemes)
+            device, jobs = self.profile.device, self.jobs
+            with warnings.catch_warnings():
+                # joblib suspects a leak in a worker that reads a saved run and then starts CUDA. It only replaces it.
+                warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
+                runs = sweep(arms, seeds, corpus, self.cache, device=device, jobs=jobs, schemes=schemes)
             save_json("sweep", {"runs": runs}, path)
         runs = self._load("sweep", path)["runs"]
         first = next(iter(runs.values()))[0]
