@@ -1,5 +1,6 @@
 """With a GPU the tests run on it. Without one they run on the CPU, and Triton interprets the kernels."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -18,6 +19,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SOURCE, os.environ.get
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # pytest-xdist gives each core a process
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers again
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 They use gloo, and share one GPU if there is any. With MOELAB_TEST_NCCL=1 each has a GPU of its own, and uses NCCL.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -70,6 +71,7 @@ def _join(processes, folder, dying, timeout):
 
 
 def _run(rank, world_size, folder, environment, timeout, job, nccl, some_die):
+    gc.freeze()  # a collection would walk, and so copy, every object of the server
     os.environ.clear()  # the server's dates from the first launch
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
