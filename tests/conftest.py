@@ -2,6 +2,8 @@
 
 import gc
 import os
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,12 @@ import torch
 from hypothesis import settings
 
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
+if not HAS_GPU and find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import interpreter_builder
+
+    # The interpreter would repeat all integer arithmetic in 64 bits, for an assertion that it then drops.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 # For the programs that tests start.
 _SOURCE = str(Path(__file__).parents[1] / "src")

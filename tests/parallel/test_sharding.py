@@ -321,8 +321,7 @@ def test_unpooled_losses_are_each_ranks_own_and_need_no_collective():
     assert not calls
 
 
-@on_ranks
-def test_a_loss_over_all_ranks_compiles_whole_and_a_sharded_layer_in_parts():
+def compiled_as_eager():
     for layer, fullgraph in zip(layers(options={"balance_scope": "global"}), (True, False), strict=True):
         found = []
         for module in (copy.deepcopy(layer), torch.compile(layer, fullgraph=fullgraph, backend="aot_eager")):
@@ -330,6 +329,10 @@ def test_a_loss_over_all_ranks_compiles_whole_and_a_sharded_layer_in_parts():
             (y.square().mean() + aux_loss).backward()
             found.append([y, aux_loss, *(whole(weight.grad) for weight in module.parameters())])
         assert_near(*found)
+
+
+def test_a_loss_over_all_ranks_compiles_whole_and_a_sharded_layer_in_parts():
+    launch(compiled_as_eager, 2)  # not R: every rank compiles the same graphs
 
 
 @on_ranks
