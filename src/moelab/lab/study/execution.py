@@ -25,6 +25,8 @@ from moelab.storage import load_json, save_json
 FINISHED, CLAIM_FAILED, CRASHED, STOPPED = "finished", "a claim failed", "crashed", "stopped"
 _KERNEL = "moelab-run"
 _MOST_AT_ONCE = 8  # each holds its own torch in memory
+# glibc would hand a step's tensors back to the system, and fault them in again: a tenth of a run on a CPU.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 class Job(NamedTuple):
@@ -63,7 +65,8 @@ class Outcome(NamedTuple):
 def execute(jobs: Sequence[Job], *, side_by_side: bool) -> Iterator[Outcome]:
     """Run `jobs`, passing on what each prints in one piece. One that fails does not stop the others."""
     workers = min(cpu_count(), len(jobs), _MOST_AT_ONCE) if side_by_side else 1
-    with _own_kernel({"OMP_NUM_THREADS": "1"} if workers > 1 else {}):
+    threads = {"OMP_NUM_THREADS": "1"} if workers > 1 else {}
+    with _own_kernel(threads | (_KEEP_MEMORY if all(job.profile == "cpu" for job in jobs) else {})):
         for outcome in _on_threads(jobs, workers) if workers > 1 else _in_turn(jobs):
             print(f"-- {outcome.job.notebook.name}: {outcome.status} after {outcome.seconds:.0f} s", flush=True)
             yield outcome
