@@ -1,9 +1,20 @@
-"""Small kernels on counts and ids. None reads a value on the host."""
+"""Small kernels on counts and ids. None makes the host wait for a GPU."""
 
 import torch
 from torch import Tensor
 
 from moelab.routing import Topology
+
+
+def assert_within(name: str, ids: Tensor, count: int, lowest: int = -1) -> Tensor:
+    """A copy of `ids`, which must be in [`lowest`, `count`). Even if they are not, the copy is."""
+    inside = ids.clamp(lowest, count - 1)
+    rule = f"{name} must be from 0 to {count - 1}" + (", or -1 for an empty slot" if lowest < 0 else "")
+    if ids.is_cuda:
+        torch._assert_async((inside == ids).all(), rule)
+    elif not torch.equal(inside, ids):
+        raise ValueError(f"{rule}, got {ids[inside != ids][0].item()}")
+    return inside
 
 
 def histogram(ids: Tensor, num_bins: int) -> Tensor:
