@@ -12,6 +12,7 @@ from moelab import ops
 from moelab.checks import check_count, check_ids, check_tensor
 from moelab.kernels.schemes import Scheme, quantize_weight
 from moelab.ops.eight_bit import check_rows, fused_moe_8bit, quantize_rows
+from moelab.ops.ids import checked_ids
 from moelab.ops.linear import expert_linear
 from moelab.ops.operands import FLOATS
 
@@ -107,7 +108,7 @@ def fused_moe(
         if hidden.shape[:1] != routes.shape:
             raise ValueError(f"act_func must return {len(routes)} rows, got shape {list(hidden.shape)}")
         rows = expert_linear(hidden, w2, w2_bias, experts.flatten(), routes).unflatten(0, experts.shape)
-        weights = torch.where((experts >= 0) & (experts < len(w1)), weights.float(), 0)
+        weights = torch.where(experts >= 0, weights.float(), 0)
         return (rows * weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
@@ -177,7 +178,7 @@ def _check_shard(weight: Tensor, expert_offset: int, num_experts: int) -> None:
 def _local_routes(
     w1: Tensor, weights: Tensor, ids: Tensor, topk: int, expert_offset: int, num_experts: int | None, renormalize: bool
 ) -> tuple[Tensor, Tensor]:
-    """Ids that count from this shard's first expert, so that all others are empty slots; and the final weights."""
+    """Ids that count from this shard's first expert, with -1 for all others; and the final weights."""
     check_tensor("w1", w1)
     if w1.dim() != 3:
         raise ValueError(f"w1 must be [E, 2I, K], got {list(w1.shape)}")
@@ -187,13 +188,16 @@ def _local_routes(
         raise ValueError(
             f"topk_ids and topk_weights must be [M, topk={topk}], got {list(ids.shape)} and {list(weights.shape)}"
         )
-    if num_experts is not None:
-        check_count("num_experts", num_experts)
-    _check_shard(w1, expert_offset, len(w1) if num_experts is None else num_experts)
+    num_experts = len(w1) if num_experts is None else num_experts
+    check_count("num_experts", num_experts)
+    _check_shard(w1, expert_offset, num_experts)
     if renormalize:
         total = weights.sum(1, keepdim=True, dtype=torch.float32)
         weights = weights / torch.where(total == 0, 1, total)
-    return ids - expert_offset if expert_offset else ids, weights
+    if num_experts == len(w1):  # the kernels check these ids as they read them
+        return ids, weights
+    local = checked_ids("topk_ids", ids, num_experts) - expert_offset
+    return torch.where((local >= 0) & (local < len(w1)), local, -1), weights
 
 
 def _owners(starts: Tensor, ends: Tensor, count: int) -> Tensor:

@@ -82,7 +82,8 @@ class LowLatency:
             got, receive = buffer.dispatch(x, slots, self._max_tokens, num_slots, fp8=self._fp8, compact=True)
             receive()
             rows = torch.arange(len(got.rows), device=x.device)[:, None]
-            owners = torch.searchsorted(got.counts.cumsum(0), rows, right=True)  # beyond the last: an empty slot
+            owners = torch.searchsorted(got.counts.cumsum(0), rows, right=True)
+            owners.masked_fill_(owners == len(got.counts), -1)  # the rows that nobody filled
             results = compute(got.rows, owners, torch.ones_like(owners, dtype=torch.float32))
             y, receive = buffer.combine(results, slots, weights, got.sources, got.ranges)
             receive()
