@@ -34,17 +34,17 @@ def register(*, backend: str = "auto") -> None:
 
 
 def _forward(backend: str, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """[T, D] for tokens [T, D]. The sentinel of expert parallelism, id E, is an empty slot to the kernels."""
+    """[T, D] for tokens [T, D]. Id E, which expert parallelism gives to another rank's slot, becomes an empty slot."""
     w1, w2, b1, b2 = _operands(module)
-    x = hidden_states
+    x, ids = hidden_states, top_k_index.masked_fill(top_k_index == w1.shape[0], -1)
     if x.dtype != w1.dtype and not torch.is_autocast_enabled(x.device.type):  # some models keep their norms in fp32
         x = x.to(w1.dtype)
     if activation := _fused_activation(module):
-        y = fused_moe(x, w1, w2, top_k_index, top_k_weights, b1=b1, b2=b2, activation=activation, backend=backend)
+        y = fused_moe(x, w1, w2, ids, top_k_weights, b1=b1, b2=b2, activation=activation, backend=backend)
     else:
         between = module._apply_gate if module.has_gate else module.act_fn
         finish = module._apply_post_expert_norm if _has_norm(module) else None
-        y = unfused_moe(x, w1, w2, top_k_index, top_k_weights, between, b1=b1, b2=b2, finish=finish, backend=backend)
+        y = unfused_moe(x, w1, w2, ids, top_k_weights, between, b1=b1, b2=b2, finish=finish, backend=backend)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 
