@@ -5,17 +5,20 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 __all__ = ["Counter"]
 
+_CLEARED_AT = WeakTensorKeyDictionary()  # each total's version when it was last cleared
+
 
 class Counter(nn.Module):
-    """A sum over the training tokens of a step. A stage adds to it with `Scores.count`; `update_gates` clears it.
+    """A sum over the training tokens of a step. A stage adds to it with `Scores.count`; the gate's update clears it.
 
     Args:
         size: the length of `total`.
         dtype: its type, which no cast of the module changes.
-        pool: a name. `update_gates` first adds up all the model's counters that share it.
+        pool: a name. The update first adds up all the model's counters that share it.
 
     Attributes:
         total: [size]. It is not a buffer, because DistributedDataParallel would overwrite it with
@@ -32,14 +35,29 @@ class Counter(nn.Module):
             self.total = torch.zeros_like(self.total, device=device) if self.total.is_meta else self.total.to(device)
         return self.total
 
+    @property
+    def touched(self) -> bool:
+        """Whether the total was written since it was cleared. The host knows that without reading it."""
+        return not self.total.is_inference() and self.total._version != _CLEARED_AT.get(self.total, 0)
+
     def reset_parameters(self) -> None:
         self.total.zero_()
+        if not (torch.compiler.is_compiling() or self.total.is_inference()):
+            _CLEARED_AT[self.total] = self.total._version
 
     def get_extra_state(self) -> Tensor:
         return self.total
 
     def set_extra_state(self, state: Tensor) -> None:
-        (self.on(state.device) if self.total.is_meta else self.total).copy_(state)
+        total = self.on(state.device) if self.total.is_meta else self.total
+        if not (
+            total.is_meta or torch.equal(total, state.to(total.device))
+        ):  # a copy that never trains stays untouched
+            total.copy_(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.total = self.total.clone()  # whose version is 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.on(fn(self.total).device)

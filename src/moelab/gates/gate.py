@@ -15,6 +15,7 @@ from moelab.gates.counting import Counter, CountInBackward
 from moelab.gates.fusion import route_fused, takes_any_float
 from moelab.gates.ranks import Ranks
 from moelab.gates.score import Score, Scores
+from moelab.gates.state import follow_optimizers
 from moelab.ops.backends import check_backend
 from moelab.ops.router import count
 from moelab.routing import Routing, counts_in_aux_loss, unpadded
@@ -29,7 +30,7 @@ class Gate(nn.Module):
         capacity: (scores, ids) → ids, applied in order. With none the gate is dropless.
         weigh: (scores, ids before capacity, ids after) → weights.
         losses: (scores, routing) → scalar.
-        update: (bias, the step's demand) → bias, applied by `moelab.update_gates`.
+        update: (bias, the step's demand) → bias, applied after each optimiser step.
         weigh_inputs: whether the weights multiply the experts' inputs instead of their outputs.
         identity_experts: how many of the last scored experts return the token unchanged. The stages
             see them as experts; `num_experts` and the routing leave them out.
@@ -39,9 +40,11 @@ class Gate(nn.Module):
     Attributes:
         balance_bias: fp32 [E], added to the scores for selection only.
         pool: the ranks whose batches are one to the losses in training. `parallel.shard_experts` sets it.
+        adapted: whether PEFT has wrapped the model. The state then moves only while the gate's parameters train.
     """
 
     balance_bias: Tensor
+    adapted = False
 
     def __init__(
         self,
@@ -73,6 +76,11 @@ class Gate(nn.Module):
         self.register_buffer("balance_bias", torch.zeros(score.num_experts, dtype=torch.float32))
         self.counter = Counter(score.num_experts)
         self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+        follow_optimizers(self, self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        follow_optimizers(self, self)
 
     @property
     def pending_demand(self) -> Tensor:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moelab.gates.state import update_gates
 from moelab.lab import capture
 from moelab.lab.batches import Windows, draw
 from moelab.lab.config import Config
@@ -123,7 +122,6 @@ class Stepper:
             routes.append([Routes.of(routing) for routing in routings])
         self._clip()
         self.optimizer.step()
-        update_gates(self.model)
         return Observed(torch.stack(losses).mean(), torch.stack(aux_losses).mean(), routes)
 
     def _advance_and_capture(self) -> Observed:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from moelab import gates
 from moelab.checks import check_batch, check_count
+from moelab.gates.state import follow_optimizers
 from moelab.layers.experts import Experts, FeedForward
 from moelab.routing import MoEOutput, Routing, unpadded
 
@@ -78,6 +79,11 @@ class MoE(nn.Module):
         if isinstance(gate, gates.Gate) and backend != "auto":
             gate.backend = backend
         self.gate = gate
+        follow_optimizers(gate, self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        follow_optimizers(self.gate, self)
 
     def forward(
         self,
