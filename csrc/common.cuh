@@ -9,6 +9,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <cassert>
 #include <cstdint>
 #include <optional>
 #include <tuple>
@@ -28,6 +29,11 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
 
 inline void check(cudaError_t status) {
   STD_TORCH_CHECK(status == cudaSuccess, "moelab's CUDA extension: ", cudaGetErrorString(status));
+}
+
+// Whoever reads the id must still treat it as an empty slot: other threads run on until the failure stops them.
+__device__ inline void assert_expert(int64_t id, int num_experts) {
+  assert(id >= -1 && id < num_experts && "expert ids must be from 0 to E - 1, or -1 for an empty slot");
 }
 
 struct Grid {

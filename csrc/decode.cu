@@ -54,6 +54,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int route = blockIdx.x % routes.count;
   const int column = (blockIdx.x / routes.count * kWarps + warp()) * (gated ? 1 : 2);
   await_previous();
+  if (column == 0 && lane() == 0) routes.check(route);
   const int64_t expert = routes.expert(route), row = expert * (gated ? 2 : 1) * width + column;
   if (expert < 0 || column >= width) return;
   const float2 z =

@@ -20,11 +20,18 @@ struct Routes {
     ids = wide ? static_cast<const void*>(in<int64_t>(experts)) : in<int>(experts);
   }
 
+  __device__ int64_t id(int route) const {
+    return wide ? static_cast<const int64_t*>(ids)[route] : static_cast<const int*>(ids)[route];
+  }
+
   // -1 for an empty slot.
   __device__ int expert(int route) const {
-    const int64_t id = wide ? static_cast<const int64_t*>(ids)[route] : static_cast<const int*>(ids)[route];
-    return id >= 0 && id < num_experts ? id : -1;
+    const int64_t given = id(route);
+    return given >= 0 && given < num_experts ? given : -1;
   }
+
+  // One place of each call does this, outside its loops.
+  __device__ void check(int route) const { assert_expert(id(route), num_experts); }
 };
 
 // Sixteen bytes that are read once, and whose neighbours are wanted next.

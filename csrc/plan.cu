@@ -10,7 +10,10 @@ template <typename T>
 struct ExpertKeys {
   const T* ids;
   int length, num_keys;
-  __device__ int operator()(int route) const { return key_of_id(ids[route], num_keys - 1); }
+  __device__ int operator()(int route) const {
+    assert_expert(ids[route], num_keys - 1);
+    return key_of_id(ids[route], num_keys - 1);
+  }
 };
 
 struct Plan {

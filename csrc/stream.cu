@@ -139,8 +139,10 @@ __global__ void __launch_bounds__(kThreads, kResident<T>) stream_kernel(Routes r
   const bool is_first = places != nullptr;  // the second product can read the ids while the first still runs
   if (is_first) {
     await_previous();
-    for (int route = threadIdx.x; blockIdx.x == 0 && route < routes.count; route += kThreads)
+    for (int route = threadIdx.x; blockIdx.x == 0 && route < routes.count; route += kThreads) {
+      routes.check(route);
       places[route] = routes.expert(route) < 0 ? -1 : route;
+    }
   }
   const int expert = queue.fill(routes, blockIdx.x / product.across()), splits = product.splits();
   const int column =

@@ -39,19 +39,20 @@ def check_ids(name: str, ids: Tensor) -> None:
         raise TypeError(f"{name} must be int32 or int64, got {ids.dtype}")
 
 
-def check_batch(name: str, batch: Tensor, width: int, mask: Tensor | None, device: torch.device) -> None:
-    """`batch` must be floating [..., width] and `mask` bool [...], both on the module's `device`."""
+def check_batch(name: str, batch: Tensor, width: int, mask: Tensor | None, device: torch.device | None = None) -> None:
+    """`batch` must be floating [..., width] and `mask` bool [...], both on one device: the module's, if given."""
     check_tensor(name, batch)
     if not batch.is_floating_point():
         raise TypeError(f"{name} must be floating point, got {batch.dtype}")
     if batch.dim() == 0 or batch.shape[-1] != width:
         raise ValueError(f"{name} must be [..., {width}], got {list(batch.shape)}")
-    if batch.device != device:
+    if device is not None and batch.device != device:
         raise ValueError(f"{name} is on {batch.device} but the module is on {device}")
     if mask is None:
         return
     check_tensor("mask", mask)
     if mask.dtype != torch.bool:
         raise TypeError(f"mask must be bool, True for real tokens, got {mask.dtype}")
-    if mask.shape != batch.shape[:-1] or mask.device != device:
-        raise ValueError(f"mask must be {list(batch.shape[:-1])} on {device}, got {list(mask.shape)} on {mask.device}")
+    if mask.shape != batch.shape[:-1] or mask.device != batch.device:
+        wanted = f"{list(batch.shape[:-1])} on {batch.device}"
+        raise ValueError(f"mask must be {wanted}, got {list(mask.shape)} on {mask.device}")

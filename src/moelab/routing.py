@@ -5,12 +5,13 @@ or a bound on the filled ones), D model width, I expert width, O output width.
 Route t·K + k is token t's k-th choice.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Routing:
         max_routes: a bound on the filled slots that the host knows, by which buffers are sized.
         weigh_inputs: whether the weights multiply the experts' inputs instead of their outputs.
         identity_weight: [T] the factor with which identity experts add the token itself to its output.
+        skipped: int64 [T, E] the chosen routes that a stage left out for another reason than lack of room.
     """
 
     experts: Tensor
@@ -41,6 +43,7 @@ class Routing:
     max_routes: int | None = None
     weigh_inputs: bool = False
     identity_weight: Tensor | None = None
+    skipped: Tensor | None = None
 
     @property
     def aux_loss(self) -> Tensor:
@@ -120,3 +123,43 @@ class MoEOutput(NamedTuple):
     output: Tensor
     aux_loss: Tensor
     routing: Routing
+
+
+# torch.export and torch.func take results apart into tensors. A routing's other values go into the context.
+_MAPPINGS = ("losses", "coefficients")
+_Entry = tuple[str, str | None, bool, Any]  # a field, a key within it, whether it is a leaf, and else its value
+
+
+def _take_apart(routing: Routing) -> tuple[list[Any], tuple[_Entry, ...]]:
+    leaves, entries = [], []
+    for name, held in vars(routing).items():
+        for key, value in held.items() if name in _MAPPINGS else [(None, held)]:
+            is_leaf = isinstance(value, Tensor | torch.SymInt)
+            leaves += [value] if is_leaf else []
+            entries.append((name, key, is_leaf, None if is_leaf else value))
+    return leaves, tuple(entries)
+
+
+def _put_together(leaves: Iterable[Any], entries: Iterable[_Entry]) -> Routing:
+    fields: dict[str, Any] = {name: {} for name in _MAPPINGS}
+    leaves = iter(leaves)
+    for name, key, is_leaf, value in entries:
+        (fields if key is None else fields[name])[name if key is None else key] = next(leaves) if is_leaf else value
+    return Routing(**fields)
+
+
+def _with_keys(routing: Routing) -> tuple[list[tuple[Any, Any]], tuple[_Entry, ...]]:
+    leaves, entries = _take_apart(routing)
+    return [(pytree.SequenceKey(number), leaf) for number, leaf in enumerate(leaves)], entries
+
+
+pytree.register_pytree_node(
+    Routing,
+    _take_apart,
+    _put_together,
+    serialized_type_name="moelab.Routing",
+    to_dumpable_context=list,
+    from_dumpable_context=lambda entries: tuple(map(tuple, entries)),
+    flatten_with_keys_fn=_with_keys,
+)
+pytree._register_namedtuple(MoEOutput, serialized_type_name="moelab.MoEOutput")

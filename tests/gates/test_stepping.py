@@ -127,7 +127,8 @@ def test_a_copy_follows_its_own_optimiser(twin):
     for each in (layer, other):
         backward(each, 5)
     sgd(other).step()
-    assert other.gate.balance_bias.any() and not layer.gate.balance_bias.any()
+    assert other.gate.balance_bias.any()
+    assert not layer.gate.balance_bias.any()
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -171,7 +172,8 @@ def test_a_step_that_the_scaler_skips_moves_nothing(device, fused):
     optimizer.zero_grad()
     backward(layer, 2, scaler.scale)
     scaler.step(optimizer)
-    assert layer.gate.balance_bias.all() and not layer.gate.pending_demand.any()
+    assert layer.gate.balance_bias.all()
+    assert not layer.gate.pending_demand.any()
 
 
 @pytest.mark.parametrize("trains_gate", [False, True])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moelab.checks import check_choice, check_number
-from moelab.gates.counting import Counter, TimesSnapshot
+from moelab.gates.counting import Counter, times_snapshot
 from moelab.gates.ids import best, tally
 from moelab.gates.ranks import Ranks, all_ranks
 from moelab.gates.score import Scores
@@ -53,10 +53,19 @@ def _balance_by_sequence(scores: Scores, ids: Tensor, num_experts: int) -> Tenso
     counts = count(ids.unflatten(0, scores.sequences).flatten(1), num_experts, scores.backend)
     sums = scores.real(scores.probabilities).unflatten(0, scores.sequences).sum(1)
     if scores.mask is None and scores.pool is None:
-        return _balance(counts, sums).sum() / max(ids.shape[0], 1)
+        return _balance(counts, sums).sum() / torch.sym_max(ids.shape[0], 1)
     lengths = scores.real(torch.ones_like(ids[:, :1])).unflatten(0, scores.sequences).sum(1)
     losses = _balance(counts, sums / lengths.clamp(min=1))
     return scores.total(losses.sum()) / scores.total((lengths > 0).sum()).clamp(min=1)
+
+
+def _balance_by_document(scores: Scores, ids: Tensor, num_experts: int) -> Tensor:
+    """The same for packed documents. Each token adds its share, so only integers are summed atomically."""
+    documents, counts = scores.documents, tally(ids, num_experts)
+    real = scores.real(torch.ones_like(ids[:, :1]))
+    counts, lengths = (torch.zeros_like(each).index_add(0, documents, each) for each in (counts, real))
+    shares = _balance(counts[documents], scores.real(scores.probabilities) / lengths[documents].clamp(min=1))
+    return scores.total(shares.sum()) / scores.total((lengths > 0).sum()).clamp(min=1)
 
 
 def _chosen(routing: Routing) -> Tensor:
@@ -70,7 +79,7 @@ class BalanceLoss(Loss):
         weight: its factor in `aux_loss`.
         scope: the tokens that f counts.
             "micro_batch": those of this call, on all ranks of the gate's pool.
-            "sequence": those of each sequence; the loss is the mean over the sequences with real tokens.
+            "sequence": those of each sequence, or packed document; the loss is the mean over those with real tokens.
             "global": in training, those of the step so far on all ranks (Qiu et al. 2025, algorithm 1).
         num_experts: E, which the scope "global" needs for its counts.
         ranks: the ranks of that scope; by default the gate's pool, or else all.
@@ -96,14 +105,15 @@ class BalanceLoss(Loss):
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         ids, num_experts = self.routes(scores, routing), len(routing.demand)
         if self.scope == "sequence":
-            return _balance_by_sequence(scores, ids, num_experts)
+            packed = scores.position_ids is not None
+            return (_balance_by_document if packed else _balance_by_sequence)(scores, ids, num_experts)
         counts = routing.demand if ids is routing.chosen else count(ids.flatten(), num_experts, scores.backend)
         if self.scope == "micro_batch" or not self.training:
             return _balance(scores.total(counts), scores.mean(scores.probabilities))
         scores = replace(scores, pool=self.ranks.group or scores.pool or all_ranks())
         scores.count(self.counter, counts)
         counts, means = scores.total(self.counter.on(counts.device) + counts), scores.mean(scores.probabilities)
-        return TimesSnapshot.apply(means, num_experts * counts.to(means.dtype) / counts.sum().clamp(min=1)).sum()
+        return times_snapshot(means, num_experts * counts.to(means.dtype) / counts.sum().clamp(min=1)).sum()
 
     def extra_repr(self) -> str:
         return f"weight={self.weight}, scope={self.scope!r}"

@@ -10,6 +10,7 @@ from moelab.checks import check_count
 from moelab.gates.ids import best
 from moelab.gates.score import Scores
 from moelab.gates.select import TopK
+from moelab.ops.ids import checked_ids
 
 
 class FirstExpert(TopK):
@@ -20,7 +21,7 @@ class FirstExpert(TopK):
         self.lacks = {"distinct": "every slot goes to expert 0"} if top_k > 1 else {}
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
-        return bias.new_zeros(len(scores.values), self.top_k, dtype=torch.int64)
+        return bias.new_zeros(scores.values.shape[0], self.top_k, dtype=torch.int64)
 
 
 class Random(TopK):
@@ -29,7 +30,7 @@ class Random(TopK):
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
         if self.training:
             return best(torch.rand_like(scores.values), self.top_k)
-        slots = scores.real(bias.new_ones(len(scores.values), self.top_k, dtype=torch.int64))
+        slots = scores.real(bias.new_ones(scores.values.shape[0], self.top_k, dtype=torch.int64))
         return (slots.flatten().cumsum(0).view_as(slots) - 1) % len(bias)
 
 
@@ -37,14 +38,14 @@ class Hash(TopK):
     """The k experts for which a fixed hash of (token id, expert) is largest. It needs no vocabulary."""
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
-        keys = _token_ids(scores)[:, None] * len(bias) + torch.arange(len(bias), device=bias.device)
+        keys = _token_ids(scores, 2**63 - 1)[:, None] * len(bias) + torch.arange(len(bias), device=bias.device)
         for _ in range(3):
             keys = (keys ^ (keys >> 16)) % 2**32 * 73244475 % 2**32
         return best(keys, self.top_k)
 
 
 class Lookup(nn.Module):
-    """The row of `table` [vocabulary, K] for each token id. An id outside the table gets empty slots."""
+    """The row of `table` [vocabulary, K] for each token id. An id outside the table is an error."""
 
     table: Tensor
 
@@ -67,9 +68,7 @@ class Lookup(nn.Module):
         self.table.copy_(self._given)
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
-        token_ids = _token_ids(scores)
-        inside = token_ids.clamp(0, len(self.table) - 1)
-        return torch.where((token_ids == inside)[:, None], self.table[inside], -1)
+        return self.table[_token_ids(scores, len(self.table))]
 
 
 def balanced_table(token_counts: Tensor | Sequence[float], num_experts: int, top_k: int) -> list[list[int]]:
@@ -87,7 +86,7 @@ def balanced_table(token_counts: Tensor | Sequence[float], num_experts: int, top
     return [table[token] for token in range(len(counts))]
 
 
-def _token_ids(scores: Scores) -> Tensor:
+def _token_ids(scores: Scores, count: int) -> Tensor:
     if scores.token_ids is None:
         raise ValueError("this gate routes by token id: call it, or its layer, with token_ids=")
-    return scores.token_ids
+    return checked_ids("token_ids", scores.token_ids, count, lowest=0)

@@ -59,7 +59,7 @@ class DropOverflow(nn.Module):
 
     def forward(self, scores: Scores, ids: Tensor) -> Tensor:
         num_experts = scores.values.shape[1]
-        limit = self.limit(self.top_k * (len(ids) if scores.mask is None else scores.num_real), num_experts)
+        limit = self.limit(self.top_k * (ids.shape[0] if scores.mask is None else scores.num_real), num_experts)
         limits = limit.long() if isinstance(limit, Tensor) else ids.new_full((), limit, dtype=torch.int64)
         return prune(ids.long(), limits.expand(num_experts), self._arrival(scores, ids), scores.backend)
 
@@ -104,6 +104,8 @@ class RandomRouting(nn.Module):
     For K = 2 that is GShard's rule (Lepikhin et al. 2020, algorithm 1).
     """
 
+    drops = True
+
     def forward(self, scores: Scores, ids: Tensor) -> Tensor:
         if not self.training:
             return ids
@@ -115,6 +117,8 @@ class RandomRouting(nn.Module):
 
 class KeepFirst(nn.Module):
     """A token keeps its first `max_k` routes, which bounds a gate that has no bound of its own."""
+
+    drops = True
 
     def __init__(self, max_k: int) -> None:
         super().__init__()

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from moelab.ops.plain import is_transformed
+
 __all__ = ["Counter"]
 
 _CLEARED_AT = WeakTensorKeyDictionary()  # each total's version when it was last cleared
@@ -70,7 +72,21 @@ def _add_after(grad: Tensor, total: Tensor, amount: Tensor) -> None:
     total += amount
 
 
-class CountInBackward(torch.autograd.Function):
+@_add_after.register_vmap
+def _(info: Any, dims: tuple[int | None, ...], grad: Tensor, total: Tensor, amount: Tensor) -> tuple[None, None]:
+    _add_after(grad, total, amount * info.batch_size if dims[2] is None else amount.sum(dims[2]))
+    return None, None
+
+
+def counting(anchor: Tensor, total: Tensor, amount: Tensor, values: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """`values`, whose backward pass adds `amount` to `total`. torch.func recomputes nothing, so it counts at once."""
+    if not is_transformed():
+        return _CountInBackward.apply(anchor, total, amount, *values)
+    _add_after(amount, total, amount)
+    return values
+
+
+class _CountInBackward(torch.autograd.Function):
     """The identity on `values`, whose backward adds `amount` to `total`.
 
     Recomputation repeats the forward pass but not the backward pass, so each token counts once.
@@ -91,9 +107,12 @@ class CountInBackward(torch.autograd.Function):
         return None, None, None, *grads
 
 
-class TimesSnapshot(torch.autograd.Function):
+def times_snapshot(values: Tensor, snapshot: Tensor) -> Tensor:
     """`values` times a `snapshot` of a counter. Recomputation would read the counter again, after it has grown."""
+    return values * snapshot if is_transformed() else _TimesSnapshot.apply(values, snapshot)
 
+
+class _TimesSnapshot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, snapshot: Tensor) -> Tensor:
         ctx.snapshot = snapshot

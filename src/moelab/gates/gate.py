@@ -4,21 +4,33 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from moelab.checks import check_batch, check_count, check_ids
 from moelab.gates.balance import Loss
-from moelab.gates.counting import Counter, CountInBackward
+from moelab.gates.counting import Counter, counting
 from moelab.gates.fusion import route_fused, takes_any_float
+from moelab.gates.ids import tally
+from moelab.gates.properties import drops
 from moelab.gates.ranks import Ranks
 from moelab.gates.score import Score, Scores
 from moelab.gates.state import follow_optimizers
 from moelab.ops.backends import check_backend
+from moelab.ops.ids import checked_ids
 from moelab.ops.router import count
 from moelab.routing import Routing, counts_in_aux_loss, unpadded
+
+
+class _Choice(NamedTuple):
+    """Fields of `Routing`, where `served` is `experts`."""
+
+    chosen: Tensor
+    served: Tensor
+    max_routes: int | None = None
+    skipped: Tensor | None = None
 
 
 class Gate(nn.Module):
@@ -97,17 +109,19 @@ class Gate(nn.Module):
         mask: Tensor | None = None,
         *,
         token_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
         replay: Routing | Tensor | None = None,
     ) -> Routing:
         """Route `x` [..., D], whose last leading dimension is the sequence.
 
         `mask` [...] is True for real tokens, and `token_ids` [...] are for gates that hash them.
+        Where `position_ids` [...] fall back, a new document begins, which is a sequence of its own to the losses.
         `replay`, an earlier routing or ids [T, K], stands in for the select and capacity stages.
         """
         with _full_precision(x):
             tokens = self._flatten("x", x, self.dim, mask)
             scores = self.score(tokens if takes_any_float(self.score) else _widened(tokens))
-            return self._decide(_of_batch(scores, x, mask, token_ids, self.backend), replay)
+            return self._decide(_of_batch(scores, x, mask, token_ids, position_ids, self.backend), replay)
 
     def route(
         self,
@@ -115,12 +129,13 @@ class Gate(nn.Module):
         mask: Tensor | None = None,
         *,
         token_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
         replay: Routing | Tensor | None = None,
     ) -> Routing:
         """As `forward`, from given `logits` [..., E]."""
         with _full_precision(logits):
             scores = self.score.from_logits(_widened(self._flatten("logits", logits, self.score.num_experts, mask)))
-            return self._decide(_of_batch(scores, logits, mask, token_ids, self.backend), replay)
+            return self._decide(_of_batch(scores, logits, mask, token_ids, position_ids, self.backend), replay)
 
     def expert_capacity(self, num_tokens: int) -> int | None:
         """The most routes that an expert serves of `num_tokens` real tokens in this mode; None if there is no limit."""
@@ -139,7 +154,7 @@ class Gate(nn.Module):
     def _decide(self, scores: Scores, replay: Routing | Tensor | None) -> Routing:
         if self.training and self.pool.size > 1:
             scores = replace(scores, pool=self.pool.group)
-        chosen, served, weights, max_routes = self._routes(scores, replay)
+        (chosen, served, max_routes, skipped), weights = self._routes(scores, replay)
         demand = count(chosen.flatten(), self.score.num_experts, self.backend)
         routing = Routing(
             served,
@@ -150,6 +165,7 @@ class Gate(nn.Module):
             chosen=chosen,
             max_routes=max_routes,
             weigh_inputs=self.weigh_inputs,
+            skipped=skipped,
         )
         losses: dict[str, Any] = dict(self.losses.items())
         routing = replace(
@@ -163,30 +179,34 @@ class Gate(nn.Module):
             routing = self._counted(routing, scores.counted)
         return self._identity_apart(routing) if self.identity_experts else routing
 
-    def _routes(self, scores: Scores, replay: Routing | Tensor | None) -> tuple[Tensor, Tensor, Tensor, int | None]:
-        """The ids before and after capacity, the weights, and a bound on the routes."""
+    def _routes(self, scores: Scores, replay: Routing | Tensor | None) -> tuple[_Choice, Tensor]:
+        """The choice, and its weights."""
         fusable = replay is None and len(self.capacity) == 0
         if fusable and (fused := route_fused(self.score, self.select, self.weigh, scores, self.balance_bias)):
-            return fused[0], fused[0], fused[1], None
-        chosen, served, max_routes = self._choose(scores) if replay is None else _replayed(scores, replay)
+            return _Choice(fused[0], fused[0]), fused[1]
+        chosen, served, bound, skipped = self._choose(scores) if replay is None else _replayed(scores, replay)
         if self.identity_experts:  # they cost nothing, so no capacity drops them
             served = torch.where(chosen >= self.num_experts, chosen, served)
-        return chosen, served, torch.where(served >= 0, self.weigh(scores, chosen, served), 0), max_routes
+        return _Choice(chosen, served, bound, skipped), torch.where(served >= 0, self.weigh(scores, chosen, served), 0)
 
-    def _choose(self, scores: Scores) -> tuple[Tensor, Tensor, int | None]:
-        """The ids before and after capacity, and a bound on the latter's routes."""
+    def _choose(self, scores: Scores) -> _Choice:
         chosen = served = _checked("the select stage's ids", self.select(scores, self.balance_bias), scores)
+        (num_tokens, num_experts), skipped = scores.values.shape, None
         for stage in self.capacity:
-            served = _checked("a capacity stage's ids", stage(scores, served), scores)
-        each = self.expert_capacity(len(served))
-        return chosen, served, self._bound("max_routes", len(served)) if each is None else each * self.num_experts
+            offered, served = served, _checked("a capacity stage's ids", stage(scores, served), scores)
+            if not drops(stage):
+                left_out = (tally(offered, num_experts) - tally(served, num_experts)).clamp(min=0)
+                skipped = left_out if skipped is None else skipped + left_out
+        each = self.expert_capacity(num_tokens)
+        bound = self._bound("max_routes", num_tokens) if each is None else each * self.num_experts
+        return _Choice(chosen, served, bound, skipped)
 
     def _counted(self, routing: Routing, counted: list[tuple[Counter, Tensor]]) -> Routing:
         """`routing`, such that a backward pass through its weights or its `aux_loss` adds to the counters."""
         used = [name for name, factor in routing.coefficients.items() if counts_in_aux_loss(factor)]
         values = (routing.weights, *(routing.losses[name] for name in used))
         for counter, amount in counted:
-            values = CountInBackward.apply(self._anchor, counter.on(amount.device), amount, *values)
+            values = counting(self._anchor, counter.on(amount.device), amount, values)
         return replace(
             routing, weights=values[0], losses={**routing.losses, **dict(zip(used, values[1:], strict=True))}
         )
@@ -223,34 +243,42 @@ def _frozen(weight: float | Tensor) -> float | Tensor:
     return weight.clone() if isinstance(weight, Tensor) else weight  # an update changes a tensor in place
 
 
-def _of_batch(scores: Scores, batch: Tensor, mask: Tensor | None, token_ids: Tensor | None, backend: str) -> Scores:
-    if token_ids is not None:
-        check_ids("token_ids", token_ids)
-        if token_ids.shape != batch.shape[:-1] or token_ids.device != batch.device:
-            wanted, given = (
-                f"{list(batch.shape[:-1])} on {batch.device}",
-                f"{list(token_ids.shape)} on {token_ids.device}",
-            )
-            raise ValueError(f"token_ids must be {wanted}, got {given}")
-        token_ids = unpadded(token_ids[..., None].long(), mask).flatten()
+def _of_batch(
+    scores: Scores, batch: Tensor, mask: Tensor | None, token_ids: Tensor | None, positions: Tensor | None, backend: str
+) -> Scores:
+    def by_token(name: str, ids: Tensor | None) -> Tensor | None:
+        if ids is None:
+            return None
+        check_ids(name, ids)
+        if ids.shape != batch.shape[:-1] or ids.device != batch.device:
+            wanted, given = f"{list(batch.shape[:-1])} on {batch.device}", f"{list(ids.shape)} on {ids.device}"
+            raise ValueError(f"{name} must be {wanted}, got {given}")
+        return unpadded(ids[..., None].long(), mask).flatten()
+
     *outer, length = batch.shape[:-1] or (1,)
-    mask = None if mask is None else mask.flatten()
-    return replace(scores, mask=mask, sequences=(math.prod(outer), length), token_ids=token_ids, backend=backend)
+    return replace(
+        scores,
+        mask=None if mask is None else mask.flatten(),
+        sequences=(math.prod(outer), length),
+        token_ids=by_token("token_ids", token_ids),
+        position_ids=by_token("position_ids", positions),
+        backend=backend,
+    )
 
 
-def _replayed(scores: Scores, replay: Routing | Tensor) -> tuple[Tensor, Tensor, int | None]:
+def _replayed(scores: Scores, replay: Routing | Tensor) -> _Choice:
     if not isinstance(replay, Routing):
         ids = _checked("replay", replay, scores)
-        return ids, ids, None
+        return _Choice(ids, ids)
     served = _checked("replay.experts", replay.experts, scores)
     chosen = served if replay.chosen is None else _checked("replay.chosen", replay.chosen, scores)
-    return chosen, served, replay.max_routes
+    return _Choice(chosen, served, replay.max_routes, replay.skipped)
 
 
 def _checked(name: str, ids: Tensor, scores: Scores) -> Tensor:
-    """Contiguous int64 `ids` [T, K], with -1 for a masked token or an id outside [0, E)."""
+    """Contiguous int64 `ids` [T, K], with -1 for a masked token. An id outside [-1, E) is an error."""
     (num_tokens, num_experts), device = scores.values.shape, scores.values.device
     check_ids(name, ids)
-    if ids.dim() != 2 or len(ids) != num_tokens or ids.shape[1] < 1 or ids.device != device:
+    if ids.dim() != 2 or ids.shape[0] != num_tokens or ids.shape[1] < 1 or ids.device != device:
         raise ValueError(f"{name} must be [{num_tokens}, K] on {device}, got {list(ids.shape)} on {ids.device}")
-    return scores.real(torch.where(ids < num_experts, ids.long().clamp(min=-1), -1), fill=-1).contiguous()
+    return checked_ids(name, scores.real(ids.long(), fill=-1), num_experts)

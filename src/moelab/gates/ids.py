@@ -29,4 +29,6 @@ def tally(ids: Tensor, num_experts: int, amounts: Tensor | None = None) -> Tenso
 def standings(values: Tensor) -> Tensor:
     """For `values` [T, E], how many tokens each expert prefers to this one. The earlier token wins a tie."""
     order = best(values.T)
-    return torch.empty_like(order).scatter(1, order, torch.arange(len(values), device=order.device).expand_as(order)).T
+    return (
+        torch.empty_like(order).scatter(1, order, torch.arange(values.shape[0], device=order.device).expand_as(order)).T
+    )

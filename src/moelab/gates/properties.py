@@ -33,7 +33,12 @@ def declared_lacks(gate: nn.Module) -> dict[str, str]:
     return found
 
 
-def takes_token_ids(gate: nn.Module) -> bool:
-    """Every `Gate` does. A module of the user's own need not."""
+def drops(stage: nn.Module) -> bool:
+    """Whether the routes that a capacity stage removes found no room. Otherwise their tokens chose to skip them."""
+    return getattr(stage, "drops", hasattr(stage, "expert_capacity") or "causality" in getattr(stage, "lacks", ()))
+
+
+def takes(gate: nn.Module, keyword: str) -> bool:
+    """Every `Gate` takes `token_ids` and `position_ids`. A module of the user's own need not."""
     parameters = inspect.signature(gate.forward).parameters.values()
-    return any(parameter.name == "token_ids" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return any(parameter.name == keyword or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

@@ -52,9 +52,9 @@ class Ranks:
 
     def of_tokens(self, scores: Scores) -> Tensor:
         """Each token's rank [T]. Virtual ranks share the sequences evenly if they can, and else the real tokens."""
-        index = torch.arange(len(scores.values), device=scores.values.device)
+        index = torch.arange(scores.values.shape[0], device=scores.values.device)
         if self.group is not None:
             return torch.full_like(index, self.group.rank())
         if scores.mask is None or scores.sequences[0] % self.size == 0:
-            return index * self.size // max(len(index), 1)
+            return index * self.size // torch.sym_max(index.shape[0], 1)
         return (scores.mask.cumsum(0) - 1).clamp(min=0) * self.size // scores.mask.sum().clamp(min=1)

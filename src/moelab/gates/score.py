@@ -31,6 +31,7 @@ class Scores:
         token_ids: int64 [T] ids in the vocabulary, if the caller gave them; 0 for a masked token.
         backend: the gate's.
         pool: the ranks whose batches count as one in `total` and `mean`, if any.
+        position_ids: int64 [T] places in the documents, if the caller gave them; 0 for a masked token.
     """
 
     logits: Tensor
@@ -43,6 +44,7 @@ class Scores:
     backend: str = "auto"
     pool: "dist.ProcessGroup | None" = None
     counted: list[tuple[Counter, Tensor]] = field(default_factory=list)
+    position_ids: Tensor | None = None
 
     @property
     def probabilities(self) -> Tensor:
@@ -51,7 +53,21 @@ class Scores:
     @property
     def num_real(self) -> Tensor:
         """The number of this rank's real tokens, as an int64 scalar."""
-        return self.values.new_full((), len(self.values), dtype=torch.int64) if self.mask is None else self.mask.sum()
+        return (
+            self.values.new_full((), self.values.shape[0], dtype=torch.int64) if self.mask is None else self.mask.sum()
+        )
+
+    @property
+    def documents(self) -> Tensor:
+        """Each token's document [T], counted from 0. One begins with each sequence, and where positions fall back."""
+        given = self.position_ids
+        index = torch.arange(self.values.shape[0], device=self.values.device)
+        begins = index % torch.sym_max(self.sequences[1], 1) == 0
+        if given is not None:
+            real = torch.ones_like(begins) if self.mask is None else self.mask
+            last_real = torch.where(real, index, 0).cummax(0).values.roll(1)
+            begins = begins | (real & ((given < given[last_real]) | (given == 0)))
+        return begins.cumsum(0) - 1
 
     def real(self, per_token: Tensor, fill: float = 0) -> Tensor:
         """`per_token` [T, N] with `fill` for masked tokens."""
@@ -67,7 +83,7 @@ class Scores:
             sums = self.total(torch.cat([self.real(per_token).sum(0).double(), self.num_real[None]]))
             dtype = per_token.dtype if per_token.is_floating_point() else torch.float32
             return (sums[:-1] / sums[-1].clamp(min=1)).to(dtype)
-        if self.mask is None and len(per_token) and per_token.is_floating_point():
+        if self.mask is None and per_token.shape[0] > 0 and per_token.is_floating_point():
             return per_token.mean(0)
         return self.real(per_token).sum(0) / self.num_real.clamp(min=1)
 
@@ -93,7 +109,7 @@ class Score(nn.Module):
 
     def project(self, x: Tensor) -> Tensor:
         """Logits [T, E]. This base class has no router, and scores all experts alike."""
-        return x.new_zeros(len(x), self.num_experts)
+        return x.new_zeros(x.shape[0], self.num_experts)
 
     def from_logits(self, logits: Tensor, x: Tensor | None = None) -> Scores:
         return Scores(logits, logits.softmax(-1), exponents=logits)

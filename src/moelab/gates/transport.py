@@ -27,7 +27,7 @@ class _Transport(TopK):
         self.lacks = {"causality": "training balances all the tokens of a call"}
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
-        if not self.training or len(scores.logits) == 0:
+        if not self.training or scores.logits.shape[0] == 0:
             return super().forward(scores, bias)
         return self.balance(scores.logits.detach().nan_to_num().clamp(-_REACH, _REACH), scores)
 

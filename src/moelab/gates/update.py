@@ -60,7 +60,7 @@ class QuantileTopK(TopK):
         self.lacks = {"accumulation": "the mean of the micro-batches' quantiles is not the batch's quantile"}
 
     def forward(self, scores: Scores, bias: Tensor) -> Tensor:
-        if self.training and (len(scores.logits) or scores.pool is not None):
+        if self.training and (scores.logits.shape[0] > 0 or scores.pool is not None):
             logits, num_real = scores.logits.detach(), scores.num_real
             margins = logits - (logits + bias).topk(self.top_k + 1).values[:, -1:]
             margins = scores.real(margins.nan_to_num(-torch.inf), -torch.inf).T

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moelab.gates.properties import takes_token_ids
+from moelab.gates.properties import takes
 from moelab.hf.aux_loss import has_loss, with_aux_loss
 from moelab.hf.batches import cache_among, shown_batch
 from moelab.layers.moe import MoE
@@ -139,7 +139,7 @@ class UpcycledMLP(nn.Module):
     def __init__(self, moe: MoE, dropout: float, calls: Calls, name: str) -> None:
         super().__init__()
         self.moe, self.dropout = moe, nn.Dropout(dropout) if dropout else nn.Identity()
-        self._calls, self._name, self._hashes = calls, name, takes_token_ids(moe.gate)
+        self._calls, self._name, self._hashes = calls, name, takes(moe.gate, "token_ids")
 
     def install(self, block: nn.Module) -> None:
         """A block passes its keywords on to its attention. A recomputation may skip the block's own hooks."""

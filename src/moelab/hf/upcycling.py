@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moelab.checks import check_count
-from moelab.gates.properties import takes_token_ids
+from moelab.gates.properties import takes
 from moelab.hf.aux_loss import hide_from_predictions
 from moelab.hf.dense import read_dense
 from moelab.hf.upcycled import Calls, Forward, UpcycledMLP
@@ -114,7 +114,7 @@ def _change(moe: MoE) -> str | None:
         gate.train(training)
         for x, token_ids in ((varied, ids), (varied[:, :1].repeat(1, _TRIAL_TOKENS, 1), ids * 0)):
             with torch.random.fork_rng(devices=[like.device] if like.is_cuda else []):
-                routing = gate(x, None, **({"token_ids": token_ids} if takes_token_ids(gate) else {}))
+                routing = gate(x, None, **({"token_ids": token_ids} if takes(gate, "token_ids") else {}))
             sums = routing.weights.sum(1)
             if routing.weigh_inputs:
                 return "it weighs the experts' inputs"

@@ -18,10 +18,11 @@ class Routes(NamedTuple):
     chosen: Tensor | None
     served: Tensor
     demand: Tensor
+    skipped: Tensor | None = None
 
     @classmethod
     def of(cls, routing: Routing) -> Self:
-        return cls(routing.chosen, routing.experts, routing.demand.detach())
+        return cls(routing.chosen, routing.experts, routing.demand.detach(), routing.skipped)
 
 
 def count(batches: Iterable[Sequence[Routes]], ranks: int = 1) -> dict[str, Any]:
@@ -49,7 +50,8 @@ def _count(routes: Routes, ranks: int) -> dict[str, Tensor]:
     if routes.chosen is None:
         counts |= {"dropped": (routes.demand - counts["served"]).clamp(min=0), "rerouted": got.new_zeros(())}
     else:
-        surplus = got - _by_token(routes.chosen, num_experts)
+        wanted = _by_token(routes.chosen, num_experts)
+        surplus = got - (wanted if routes.skipped is None else (wanted - routes.skipped[:, :num_experts]).clamp(min=0))
         lost, gained = (-surplus).clamp(min=0), surplus.clamp(min=0).sum(1, keepdim=True)
         # Each route that a token gained makes up for one that it lost, which was then moved and not dropped.
         dropped = torch.minimum(lost, (lost.cumsum(1) - gained).clamp(min=0))

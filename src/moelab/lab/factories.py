@@ -13,7 +13,7 @@ from torch import nn
 
 from moelab import gates
 from moelab.gates.checker.findings import located
-from moelab.gates.properties import takes_token_ids
+from moelab.gates.properties import takes
 from moelab.lab.provenance import digest
 
 Factory = Callable[..., nn.Module]
@@ -47,7 +47,7 @@ def build_gate(gate: str | Factory, dim: int, num_experts: int, top_k: int | Non
 
 def try_gate(name: str, gate: nn.Module, x: torch.Tensor) -> None:
     """Call `gate` once on `x` [B, L, D], so that a plain mistake in it fails at once and in one line."""
-    extras = {"token_ids": x.new_zeros(x.shape[:2], dtype=torch.int64)} if takes_token_ids(gate) else {}
+    extras = {"token_ids": x.new_zeros(x.shape[:2], dtype=torch.int64)} if takes(gate, "token_ids") else {}
     with _blamed(f"gate {name!r} raised"):
         gate(x, None, **extras)
 

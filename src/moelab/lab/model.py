@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from moelab.gates.balance import SparsityLoss
 from moelab.gates.gate import Gate
-from moelab.gates.properties import takes_token_ids
+from moelab.gates.properties import takes
 from moelab.lab.config import Config
 from moelab.layers.experts import FeedForward
 from moelab.layers.moe import MoE
@@ -34,7 +34,7 @@ class Block(nn.Module):
         torch.default_generator.manual_seed(seed)
         self.attention_norm, self.attention = nn.RMSNorm(config.dim, 1e-6), Attention(config.dim, config.heads)
         self.feed_forward_norm, self.feed_forward = nn.RMSNorm(config.dim, 1e-6), _feed_forward(config)
-        self.takes_token_ids = isinstance(self.feed_forward, MoE) and takes_token_ids(self.feed_forward.gate)
+        self.takes_token_ids = isinstance(self.feed_forward, MoE) and takes(self.feed_forward.gate, "token_ids")
 
     def forward(self, x: Tensor, future: Tensor, tokens: Tensor) -> tuple[Tensor, Routing | None]:
         x = x + self.attention(self.attention_norm(x), future)
@@ -56,7 +56,7 @@ def _experts_per_token(gate: nn.Module, config: Config) -> float:
         if isinstance(stage, SparsityLoss):
             return stage.top_k
     x = torch.randn(100, config.num_experts, config.dim, generator=torch.Generator().manual_seed(0))
-    extras = {"token_ids": torch.zeros(x.shape[:2], dtype=torch.int64)} if takes_token_ids(gate) else {}
+    extras = {"token_ids": torch.zeros(x.shape[:2], dtype=torch.int64)} if takes(gate, "token_ids") else {}
     routing = gate.eval()(x, None, **extras)
     if isinstance(gate, Gate) and gate.identity_experts:
         return routing.chosen.shape[1] * getattr(gate.update, "share", gate.num_experts / gate.score.num_experts)

@@ -111,8 +111,9 @@ class TeamStepper(Stepper):
 
 
 def _joined(*ranks: list[Any]) -> Routes:
-    chosen, served, demand = zip(*ranks, strict=True)
-    return Routes(None if chosen[0] is None else torch.cat(chosen), torch.cat(served), torch.stack(demand).sum(0))
+    chosen, served, demand, skipped = zip(*ranks, strict=True)
+    optional = [None if parts[0] is None else torch.cat(parts) for parts in (chosen, skipped)]
+    return Routes(optional[0], torch.cat(served), torch.stack(demand).sum(0), optional[1])
 
 
 def _gathered(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,8 +10,8 @@ from moelab.checks import check_count
 from moelab.kernels.activations import find_activation
 from moelab.ops import fused_moe
 from moelab.ops.backends import check_backend
-from moelab.ops.chunks import check_chunk_tokens, in_chunks
-from moelab.ops.plain import wants_grad
+from moelab.ops.chunks import check_chunk_tokens, in_chunks, takes_chunks
+from moelab.ops.plain import is_transformed, wants_grad
 from moelab.ops.sparse.arguments import check_block_size
 from moelab.ops.sparse.experts import sparse_moe
 from moelab.routing import Routing
@@ -82,7 +82,7 @@ class Experts(nn.Module):
             "max_routes": max_routes,
             "weigh_inputs": weigh_inputs,
         }
-        if (block_size := self.block_size) is None:
+        if (block_size := self.block_size) is None or is_transformed():
             return fused_moe(x, experts=ids, weights=weights, chunk_tokens=self.chunk_tokens, **options)
 
         def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -102,9 +102,9 @@ def run_experts(
 ) -> Tensor:
     """`run(x, ids, weights)`, in chunks where `fused_moe` would take them."""
     check_chunk_tokens(chunk_tokens)
-    if chunk_tokens is None or wants_grad(x, weights) or x.shape[0] <= chunk_tokens:
-        return run(x, ids, weights)
-    return in_chunks(run, x, ids, weights, chunk_tokens)
+    if takes_chunks(chunk_tokens, x) and not wants_grad(x, weights):
+        return in_chunks(run, x, ids, weights, chunk_tokens)
+    return run(x, ids, weights)
 
 
 class FeedForward(nn.Module):

@@ -1,14 +1,19 @@
 """The Mixture-of-Experts layer."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moelab import gates
 from moelab.checks import check_batch, check_count
 from moelab.gates.state import follow_optimizers
 from moelab.layers.experts import Experts, FeedForward
+from moelab.ops.plain import is_plain
 from moelab.routing import MoEOutput, Routing, unpadded
+
+_FEW_SLOTS = 2**18  # up to here, rows for all of them cost less than making the host wait for a GPU
 
 
 class MoE(nn.Module):
@@ -91,6 +96,7 @@ class MoE(nn.Module):
         mask: Tensor | None = None,
         *,
         token_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
         replay: Routing | Tensor | None = None,
     ) -> MoEOutput:
         """Returns the output [..., D], the gate's weighted losses, and the routing of the T flattened tokens.
@@ -99,24 +105,21 @@ class MoE(nn.Module):
             x: [..., D].
             mask: bool [...], True for real tokens. The others get zero and count nowhere.
             token_ids: [...], the tokens' ids in the vocabulary, for a gate that hashes them.
+            position_ids: [...], which fall back where a packed document begins, for losses taken by sequence.
             replay: an earlier routing, or ids [T, K], to serve in place of the gate's choices.
         """
-        experts: Any = self.experts
-        try:
-            device = experts.w1.device
-        except AttributeError:  # inside PEFT's wrapper, which passes on nothing but the call
-            experts = experts.get_base_layer()
-            device = experts.w1.device
-        check_batch("x", x, self.dim, mask, device)
-        extras = {name: value for name, value in (("token_ids", token_ids), ("replay", replay)) if value is not None}
-        routing = self.gate(x, mask, **extras)
+        check_batch("x", x, self.dim, mask)
+        given = ("token_ids", token_ids), ("position_ids", position_ids), ("replay", replay)
+        routing = self.gate(x, mask, **{name: value for name, value in given if value is not None})
         if not isinstance(routing, Routing):
             raise TypeError(f"the gate must return a moelab.Routing, got {type(routing).__name__}")
         if len(routing.demand) != self.num_experts:
             raise ValueError(f"the gate routes to {len(routing.demand)} experts but the layer has {self.num_experts}")
+        experts: Any = self.experts
+        experts = experts.get_base_layer() if hasattr(experts, "get_base_layer") else experts  # PEFT's wrapper
         if admit := getattr(experts, "admit", None):  # sharded experts, whose exchange may have a capacity
             routing = admit(routing)
-        y = self.experts(x.reshape(-1, self.dim), routing).view(x.shape)
+        y = self._routed(x, routing if admit else _with_its_bound(routing))
         if routing.identity_weight is not None:
             y = y + (routing.identity_weight.view(*x.shape[:-1], 1) * unpadded(x, mask)).to(y.dtype)
         if self.shared is not None:
@@ -124,3 +127,25 @@ class MoE(nn.Module):
             shared = self.shared(real)
             y = y + unpadded(shared if self.shared_gate is None else self.shared_gate(real).sigmoid() * shared, mask)
         return MoEOutput(y, routing.aux_loss, routing)
+
+    def _routed(self, x: Tensor, routing: Routing) -> Tensor:
+        """The experts' output, shaped like `x`. It is no view, since changing one in place would lose FSDP2's hook."""
+        experts, tokens = self.experts, x.reshape(-1, self.dim)
+        y = experts(tokens, routing)
+        if not isinstance(y, Tensor) or y.shape != tokens.shape:
+            got = list(y.shape) if isinstance(y, Tensor) else type(y).__name__
+            raise ValueError(f"the experts must return a tensor [T, D] = {list(tokens.shape)}, got {got}")
+        if not y.requires_grad:
+            return y.view(x.shape)
+        ours = type(experts) is Experts and not experts._forward_hooks  # then no backward pass needs y
+        return torch.ops.aten._unsafe_view.default(y if ours else y.clone(), x.shape)
+
+
+def _with_its_bound(routing: Routing) -> Routing:
+    """A gate with a slot for every expert fills few of them. Where the host may wait, it counts those."""
+    ids = routing.experts
+    if routing.max_routes is not None or ids.shape[-1] < routing.demand.shape[0] or not is_plain(ids):
+        return routing
+    if ids.is_cuda and (ids.numel() <= _FEW_SLOTS or torch.cuda.is_current_stream_capturing()):
+        return routing
+    return replace(routing, max_routes=int((ids >= 0).sum()))

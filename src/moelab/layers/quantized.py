@@ -45,11 +45,6 @@ class QuantizedExperts(nn.Module):
             self.register_buffer(name, None if bias is None else bias.detach().clone())
         self.train(experts.training)
 
-    @property
-    def w1(self) -> Tensor:
-        """For those who ask any experts for their device."""
-        return self.w1_values
-
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
             return fused_moe_8bit(
@@ -158,6 +153,9 @@ def quantize(model: Model, scheme: str = "int8") -> Model:
     if not found:
         done = any(isinstance(module, QuantizedExperts) for module in modules.values())
         raise ValueError(f"{type(model).__name__} {'is already quantised' if done else 'holds no moelab.MoE'}")
+    for name in found:
+        if hasattr(modules[name.rpartition(".")[0]], "get_base_layer"):
+            raise ValueError(f"{name} has a PEFT adapter, which 8 bits would lose; call merge_and_unload() first")
     distinct = {experts: name for name, experts in found.items()}
     made = {experts: _convert(name, experts, scheme) for experts, name in distinct.items()}
     for name, experts in found.items():

@@ -15,6 +15,7 @@ import torch
 from moelab.kernels import extension
 from moelab.kernels.extension import build
 from moelab.kernels.reference import indices
+from moelab.ops.plain import is_transformed
 
 BACKENDS = ("auto", "reference", "triton", "cuda")
 
@@ -73,7 +74,7 @@ def extension_obstacle(device: torch.device) -> str | None:
 
 def uses_extension(backend: str, device: torch.device) -> bool:
     """Whether the extension, and not torch, serves the small kernels: those of routing, counting and sorting."""
-    if torch._C._are_functorch_transforms_active():  # torch.func has no rules for the extension's operators
+    if is_transformed():
         return False
     if torch.compiler.is_compiling():
         from moelab.ops.traced import constant_choice

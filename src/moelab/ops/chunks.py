@@ -1,6 +1,7 @@
 """Inference on a few tokens at a time, which bounds the experts' buffers."""
 
 from collections.abc import Callable
+from typing import TypeGuard
 
 from torch import Tensor
 
@@ -10,6 +11,12 @@ from moelab.checks import check_count
 def check_chunk_tokens(chunk_tokens: int | None) -> None:
     if chunk_tokens is not None:
         check_count("chunk_tokens", chunk_tokens)
+
+
+def takes_chunks(chunk_tokens: int | None, x: Tensor) -> TypeGuard[int]:
+    """A loop over chunks would fix the number of tokens in a traced program."""
+    fixed = isinstance(x.shape[0], int)
+    return chunk_tokens is not None and fixed and x.shape[0] > chunk_tokens
 
 
 def in_chunks(

@@ -11,8 +11,17 @@ from moelab.checks import check_choice, check_number, check_tensor
 from moelab.kernels.activations import ACTIVATIONS
 from moelab.kernels.schemes import LARGEST, Scales, Scheme, count_blocks, weight_scale_shape
 from moelab.ops.backends import check_backend, load_kernels, resolve_backend, running_on
-from moelab.ops.operands import FLOATS, check_kinds, check_shapes, count_rows, follow_autocast, with_weighed_inputs
-from moelab.ops.plain import is_plain, wants_grad
+from moelab.ops.ids import checked_ids
+from moelab.ops.operands import (
+    FLOATS,
+    check_kinds,
+    check_routes,
+    check_shapes,
+    count_rows,
+    follow_autocast,
+    with_weighed_inputs,
+)
+from moelab.ops.plain import is_plain, refuse_transforms, wants_grad
 
 DEEPEST = 2**17 - 1  # int8 products that int32 can sum
 
@@ -46,6 +55,7 @@ def fused_moe_8bit(
     given = check_shapes(x, w1, w2, experts, weights, b1, b2, activation)
     scales = {"w1_scales": w1_scales, "w2_scales": w2_scales} | ({} if x_scales is None else {"x_scales": x_scales})
     _check_scales(given | scales, blocked, ACTIVATIONS[activation].parts)
+    refuse_transforms("8-bit experts", x, weights)
     if x_scales is None:
         x = follow_autocast(x)
     elif weigh_inputs:
@@ -62,7 +72,7 @@ def fused_moe_8bit(
         return call(*tensors, blocked, activation, backend, num_rows, dtype, eps)
 
     weights = weights.float()
-    return with_weighed_inputs(run, x, experts, weights, len(w1)) if weigh_inputs else run(x, experts, weights)
+    return with_weighed_inputs(run, x, experts, weights) if weigh_inputs else run(x, experts, weights)
 
 
 def quantize_rows(x: Tensor, scheme: Scheme, eps: float = 0.0, backend: str = "auto") -> tuple[Tensor, Tensor]:
@@ -147,7 +157,9 @@ def _forward(
     eps: float,
 ) -> Tensor:
     kernels, scheme = _kernels(backend, x.device, dtype, w1.dtype), Scheme(w1.dtype, blocked)
+    check_routes(experts)
     if num_rows == 0:
+        checked_ids("expert ids", experts, w1.shape[0])
         return x.new_zeros(x.shape[0], w2.shape[1], dtype=dtype)
     with running_on(x.device), torch.no_grad():
         if x_scales is None:

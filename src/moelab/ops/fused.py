@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from moelab.ops.backends import check_backend
-from moelab.ops.chunks import check_chunk_tokens, in_chunks
+from moelab.ops.chunks import check_chunk_tokens, in_chunks, takes_chunks
 from moelab.ops.operands import check_kinds, check_shapes, count_rows, in_one_dtype, with_weighed_inputs
-from moelab.ops.passes import compute_output, forward, plain_forward
-from moelab.ops.plain import is_plain, wants_grad
+from moelab.ops.passes import compute_output, forward, plain_forward, twin
+from moelab.ops.plain import is_plain, is_transformed, wants_grad
 
 
 def fused_moe(
@@ -29,13 +29,13 @@ def fused_moe(
 ) -> Tensor:
     """y[t] = Σₖ weights[t, k]·(w2[e]·activation(w1[e]·x[t] + b1[e]) + b2[e]), with e = experts[t, k].
 
-    Differentiable once, in everything but `experts`. Under autocast it runs in the autocast dtype.
+    Differentiable in everything but `experts`. Under autocast it runs in the autocast dtype.
 
     Args:
         x: [T, D] tokens.
         w1: [E, 2I, D] with the gate half first, or [E, I, D] for an ungated activation.
         w2: [E, O, I].
-        experts: int32 or int64 [T, K]. Ids may repeat; one outside [0, E) is an empty slot.
+        experts: int32 or int64 [T, K]. Ids may repeat. -1 is an empty slot, and any other outside [0, E) an error.
         weights: [T, K] of any floating dtype, applied in fp32.
         b1: [E, 2I] or [E, I].
         b2: [E, O].
@@ -57,7 +57,7 @@ def fused_moe(
     check_chunk_tokens(chunk_tokens)
     keep = wants_grad(x, w1, w2, weights, b1, b2)
 
-    if chunk_tokens is not None and not keep and x.shape[0] > chunk_tokens:
+    if not keep and takes_chunks(chunk_tokens, x):
         _, w1, w2, b1, b2 = in_one_dtype(x[:0], w1, w2, b1, b2)  # autocast casts these once, and the tokens by chunks
         whole = partial(
             fused_moe,
@@ -75,7 +75,9 @@ def fused_moe(
 
     def run(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         tensors = x.contiguous(), w1, w2, experts.contiguous(), weights, b1, b2
+        if is_transformed():
+            return twin(*tensors, activation, num_rows)
         call = (plain_forward if keep else compute_output) if is_plain(*tensors) else forward
         return call(*tensors, activation, backend, num_rows, keep)[0]
 
-    return with_weighed_inputs(run, x, experts, weights, w1.shape[0]) if weigh_inputs else run(x, experts, weights)
+    return with_weighed_inputs(run, x, experts, weights) if weigh_inputs else run(x, experts, weights)

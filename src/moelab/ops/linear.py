@@ -8,10 +8,11 @@ from torch import Tensor
 from moelab.checks import check_tensor
 from moelab.ops.backends import load_kernels, running_on
 from moelab.ops.operands import check_kinds
+from moelab.ops.plain import refuse_transforms
 
 
 def expert_linear(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, tokens: Tensor) -> Tensor:
-    """y[r] = weight[e]·x[tokens[r]] + bias[e], with e = experts[r]; zero if either is out of range. Forward only.
+    """y[r] = weight[e]·x[tokens[r]] + bias[e], with e = experts[r]; zero for id -1 or no such token. Forward only.
 
     `x` is [T, M], `weight` [E, N, M], `bias` [E, N], and `experts` and `tokens` [R]. The result is [R, N].
     """
@@ -25,6 +26,7 @@ def expert_linear(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tenso
         raise ValueError(f"the bias must be [E, N] = {list(weight.shape[:2])}, got {list(bias.shape)}")
     if experts.dim() != 1 or tokens.shape != experts.shape:
         raise ValueError(f"experts and tokens must both be [R], got {list(experts.shape)} and {list(tokens.shape)}")
+    refuse_transforms("expert_linear", x, weight, bias)
     real = (tokens >= 0) & (tokens < x.shape[0])
     experts, tokens = torch.where(real, experts, -1), torch.where(real, tokens, 0).int()
     with torch.no_grad():

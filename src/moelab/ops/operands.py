@@ -17,14 +17,14 @@ _KINDS: dict[str, tuple[torch.dtype, ...]] = {"experts": (torch.int32, torch.int
 def count_rows(experts: Tensor, max_routes: int | None) -> int:
     if max_routes is not None and not isinstance(max_routes, torch.SymInt):
         check_count("max_routes", max_routes, minimum=0)
-    return experts.numel() if max_routes is None else min(max_routes, experts.numel())
+    return experts.numel() if max_routes is None else torch.sym_min(max_routes, experts.numel())
 
 
 def with_weighed_inputs(
-    run: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, experts: Tensor, weights: Tensor, num_experts: int
+    run: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, experts: Tensor, weights: Tensor
 ) -> Tensor:
     """`run` with each route as a token of its own. An empty slot's token or weight may be NaN."""
-    filled = ((experts >= 0) & (experts < num_experts))[..., None]
+    filled = (experts >= 0)[..., None]
     inputs = (torch.where(filled, x[:, None], 0) * torch.where(filled, weights[..., None], 0)).to(x.dtype)
     outputs = run(inputs.flatten(0, 1), experts.reshape(-1, 1), torch.ones_like(weights).view(-1, 1))
     return outputs.unflatten(0, experts.shape).sum(1, dtype=x.dtype)
@@ -91,9 +91,14 @@ def check_shapes(
                 f"{name} must be [{letters}] = {list(shape)}, got {list(tensor.shape)} "
                 f"(x is {list(x.shape)}, w2 is {list(w2.shape)}, activation is {activation!r})"
             )
-    if num_tokens * top_k > MAX_ROWS:
-        raise ValueError(f"one call takes at most {MAX_ROWS} routes, got {num_tokens} × {top_k}")
+    check_routes(experts)
     return given
+
+
+def check_routes(experts: Tensor) -> None:
+    """An exported program takes any number of tokens, so there it is the operator that asks, on each call."""
+    if not torch.compiler.is_exporting() and experts.numel() > MAX_ROWS:
+        raise ValueError(f"one call takes at most {MAX_ROWS} routes, got {experts.shape[0]} × {experts.shape[1]}")
 
 
 def check_kinds(given: dict[str, Tensor], special: dict[str, tuple[torch.dtype, ...]] | None = None) -> None:

@@ -6,14 +6,18 @@ forward to save the host's time, and backward to free the pre-activation, which 
 argument would live until the operator returns.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moelab.kernels.activations import ACTIVATIONS
+from moelab.ops import twins
 from moelab.ops.backends import load_kernels, running_on
-from moelab.ops.plain import is_plain, register_autograd
+from moelab.ops.ids import checked_ids
+from moelab.ops.operands import check_routes
+from moelab.ops.plain import is_plain, is_watched, register_autograd
 
 _INPUTS = ("x", "w1", "w2", "experts", "weights", "b1", "b2")
 
@@ -35,6 +39,7 @@ def compute_output(
     device = x.device
     kernels = load_kernels(backend, device, x.dtype)
     if num_rows == 0:
+        checked_ids("expert ids", experts, w1.shape[0])
         return x.new_zeros(x.shape[0], w2.shape[1]), x.new_empty(0, w1.shape[1]) if keep else None
     decodes = not keep and num_rows == experts.numel()
     if decodes and (y := kernels.decode(x, w1, w2, experts, weights, b1, b2, ACTIVATIONS[activation])) is not None:
@@ -45,6 +50,21 @@ def compute_output(
         rows = kernels.matmul(hidden, w2, b2, plan)
         del hidden
         return kernels.combine(rows, weights, plan), pre
+
+
+def twin(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    activation: str,
+    num_rows: int,
+) -> Tensor:
+    hidden = ACTIVATIONS[activation](twins.to_rows(x, w1, b1, experts, num_rows))
+    return twins.to_tokens(hidden, w2, b2, weights, experts, num_rows)
 
 
 @torch.library.custom_op("moelab::fused_moe", mutates_args=())
@@ -62,6 +82,7 @@ def forward(
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
     """`compute_output`, with a pre-activation of no rows in place of None."""
+    check_routes(experts)
     y, pre = compute_output(x, w1, w2, experts, weights, b1, b2, activation, backend, num_rows, keep)
     return y, x.new_empty(0, w1.shape[1]) if pre is None else pre
 
@@ -146,7 +167,10 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None,
         return (None,) * len(ctx.needs_input_grad)
     needed = list(ctx.needs_input_grad[: len(_INPUTS)])
     dy, saved = dy.contiguous(), list(ctx.saved_tensors)
-    if is_plain(dy, *saved) and not torch.is_grad_enabled():
+    if is_watched(dy):
+        visible = partial(twin, activation=ctx.activation, num_rows=saved[0].shape[0])
+        grads = iter(twins.grads(visible, saved[1:], needed, dy))
+    elif is_plain(dy, *saved):
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained
         grads = iter(_compute_grads(dy, saved, ctx.activation, ctx.backend, needed))
     else:

@@ -30,6 +30,24 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether torch.func or forward mode is at work. Neither can see inside an operator, and the latter gives 0."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched(grad: Tensor) -> bool:
+    """Whether the backward pass that got `grad` is itself being differentiated or batched."""
+    return torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def refuse_transforms(what: str, *tensors: Tensor | None) -> None:
+    """For operators without a twin in plain torch. `vmap` alone may loop over them."""
+    for tensor in (tensor for tensor in tensors if tensor is not None) if is_transformed() else ():
+        wrapped, forward = torch._C._functorch.is_functorch_wrapped_tensor(tensor), forward_ad._current_level >= 0
+        if (forward or tensor.requires_grad) if wrapped else forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{what} cannot be differentiated by torch.func or in forward mode")
+
+
 def register_autograd(
     operator: Any, function: Callable[..., Any], save: Callable[..., None], differentiate: Callable[..., Any]
 ) -> Callable[..., Any]:

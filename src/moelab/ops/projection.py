@@ -11,10 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
 
 from moelab.ops.backends import running_on
-from moelab.ops.plain import is_plain, register_autograd, wants_grad
+from moelab.ops.plain import is_plain, is_transformed, is_watched, register_autograd, wants_grad
 
 _MANY_TOKENS = 1024  # for fewer, splitting an fp32 weight takes longer than an fp32 product
 _LONGEST_SUM = 4096  # tensor cores truncate as they add, and over more tokens an fp32 gradient would show it
@@ -33,9 +32,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _operator_serves(*tensors: Tensor) -> bool:
     """torch.func, forward-mode derivatives and tensor subclasses have no rules for it."""
-    return not torch._C._are_functorch_transforms_active() and all(
-        type(tensor) in (Tensor, nn.Parameter) and unpack_dual(tensor).tangent is None for tensor in tensors
-    )
+    return not is_transformed() and all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
 
 
 @cache
@@ -129,10 +126,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
     # Autograd and vmap can see through plain torch, so it serves second derivatives and batches of gradients.
-    transformed = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
-    seen = transformed or torch._C._functorch.is_legacy_batchedtensor(d_logits)
     tensors = d_logits, *ctx.saved_tensors
-    compute: Any = _grads_in_fp32 if seen else _grads if is_plain(*tensors) else _backward
+    compute: Any = _grads_in_fp32 if is_watched(d_logits) else _grads if is_plain(*tensors) else _backward
     grads = iter(compute(*tensors, *ctx.needs_input_grad))
     return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
 

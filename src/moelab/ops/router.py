@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from moelab.kernels import extension
 from moelab.kernels.reference import balancing, router
 from moelab.ops.backends import index_kernels, uses_extension
+from moelab.ops.plain import is_watched
 
 
 class Selection(NamedTuple):
@@ -45,7 +45,7 @@ def route(
     logits: Tensor, bias: Tensor | None, mask: Tensor | None, selection: Selection, weighing: Weighing, backend: str
 ) -> tuple[Tensor, Tensor]:
     """Ids and weights [T, K] for `logits` [T, E], differentiable in the logits."""
-    if not fuses(logits, bias, selection, backend) or unpack_dual(logits).tangent is not None:
+    if not fuses(logits, bias, selection, backend):
         return router.route(logits, bias, mask, *selection, *weighing)
     if torch.is_grad_enabled() and logits.requires_grad:
         experts, weights = _Route.apply(logits, bias, mask, selection, weighing)
@@ -66,7 +66,7 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, d_weights: Tensor) -> tuple[Tensor | None, ...]:
-        kernels = router if torch.is_grad_enabled() else extension  # autograd can see through the twin
+        kernels = router if is_watched(d_weights) else extension  # autograd can see through the twin
         return kernels.route_grad(d_weights, *ctx.saved_tensors, *ctx.weighing), None, None, None, None
 
 
@@ -85,7 +85,7 @@ def count(ids: Tensor, num_experts: int, backend: str) -> Tensor:
 
 
 def prune(ids: Tensor, limits: Tensor, order: Tensor | None, backend: str) -> Tensor:
-    return (extension if _serves(backend, ids, len(limits)) else balancing).prune(ids, limits, order)
+    return (extension if _serves(backend, ids, limits.shape[0]) else balancing).prune(ids, limits, order)
 
 
 def swipe(

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_tensor
+from moelab.ops import twins
 from moelab.ops.backends import check_backend, load_kernels, running_on
 from moelab.ops.operands import check_kinds, in_one_dtype
-from moelab.ops.plain import is_plain, register_autograd, wants_grad
+from moelab.ops.plain import is_plain, is_transformed, is_watched, register_autograd, wants_grad
 
 
 def unfused_moe(
@@ -46,7 +47,7 @@ def unfused_moe(
         return _to_tokens(hidden, w2, b2, weights, experts, backend=backend)
 
     # As tokens of their own, the routes sort into the same rows.
-    ids, filled = experts.view(-1, 1), (experts >= 0) & (experts < w1.shape[0])
+    ids, filled = experts.view(-1, 1), experts >= 0
     outputs = _to_tokens(hidden, w2, b2, torch.ones_like(weights).view(-1, 1), ids, backend=backend)
     outputs = finish(outputs, torch.where(filled, experts, 0).flatten()).unflatten(0, experts.shape)
     terms = torch.where(filled[..., None], outputs, 0) * torch.where(filled, weights, 0)[..., None]
@@ -150,9 +151,13 @@ def _down_grads(
 
 
 def _differentiable(
-    name: str, compute: Callable[..., Tensor], compute_grads: Callable[..., list[Tensor]], height: Callable[..., int]
+    twin: Callable[..., Tensor],
+    compute: Callable[..., Tensor],
+    compute_grads: Callable[..., list[Tensor]],
+    height: Callable[..., int],
 ) -> Callable[..., Tensor]:
-    """`compute(source, weight, ..., experts, backend)`, differentiable once. It gives `height(experts)` rows."""
+    """`compute(source, weight, ..., experts, backend)`, differentiable. It gives `height(experts)` rows."""
+    name = twin.__name__
     forward = torch.library.custom_op(f"moelab::{name}", compute, mutates_args=())
     backward = torch.library.custom_op(f"moelab::{name}_backward", compute_grads, mutates_args=())
     forward.register_fake(lambda source, weight, *rest: source.new_empty(height(rest[-2]), weight.shape[1]))
@@ -167,21 +172,25 @@ def _differentiable(
 
     def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors, needed = (grad.contiguous(), *ctx.saved_tensors), list(ctx.needs_input_grad[:-2])
-        if tensors[-1].numel() == 0:
+        if is_watched(grad):
+            grads = (found for found in twins.grads(twin, tensors[1:], [*needed, False], grad))
+        elif tensors[-1].numel() == 0:
             grads = (like.zero_() for like in unwritten(*tensors, needed))
         else:
-            call: Any = compute_grads if is_plain(*tensors) and not torch.is_grad_enabled() else backward
+            call: Any = compute_grads if is_plain(*tensors) else backward
             grads = (found for found in call(*tensors, ctx.backend, needed))
         return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
 
     plain_forward = register_autograd(forward, compute, save, differentiate)
 
     def product(*tensors: Any, backend: str) -> Tensor:
+        if is_transformed():
+            return twin(*tensors)
         call: Any = (plain_forward if wants_grad(*tensors) else compute) if is_plain(*tensors) else forward
         return call(*tensors, backend)
 
     return product
 
 
-_to_rows = _differentiable("to_rows", _up, _up_grads, lambda experts: experts.numel())
-_to_tokens = _differentiable("to_tokens", _down, _down_grads, lambda experts: experts.shape[0])
+_to_rows = _differentiable(twins.to_rows, _up, _up_grads, lambda experts: experts.numel())
+_to_tokens = _differentiable(twins.to_tokens, _down, _down_grads, lambda experts: experts.shape[0])

@@ -100,7 +100,7 @@ class LowLatency:
             columns = zip(*(part.unflatten(0, slots.shape).unbind(1) for part in routes), strict=True)
             return torch.stack([there_and_back(*column) for column in columns], 1).flatten(0, 1)
 
-        return with_weighed_inputs(choice_by_choice, x, slots, weights, num_slots)
+        return with_weighed_inputs(choice_by_choice, x, slots, weights)
 
 
 def _within_bound(ids: Tensor, num_experts: int, max_routes: int | None) -> Tensor:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moelab.checks import check_tensor
+from moelab.ops.ids import checked_ids
 from moelab.ops.sparse import gather, place
 from moelab.parallel.exchange import Pending, all_to_all
 
@@ -47,8 +48,9 @@ class Hosts:
         return cls(table, group.rank())
 
     def slots(self, ids: Tensor) -> Tensor:
-        """The slot for each of `ids` [T, K]; -1 for one outside [0, E). An expert's replicas take tokens in turn."""
-        filled = (ids >= 0) & (ids < self.table.shape[1])
+        """The slot for each of `ids` [T, K]; -1 stays. An expert's replicas take tokens in turn."""
+        ids = checked_ids("expert ids", ids, self.table.shape[1])
+        filled = ids >= 0
         if not self.at_home:
             self._move(ids.device)
             ids, tokens = torch.where(filled, ids, 0), torch.arange(len(ids), device=ids.device)[:, None]

@@ -18,6 +18,7 @@ from moelab.parallel.exchange import check_same, gather_objects
 from moelab.parallel.experts import ShardedExperts
 from moelab.parallel.grid import Grid
 from moelab.parallel.hosts import Hosts, home_table
+from moelab.parallel.overflow import support_grad_scaler
 from moelab.parallel.shadowing import Shadowing
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -81,6 +82,7 @@ def shard_experts(
         layer.experts = made[layer.experts]
         if pool_losses and isinstance(layer.gate, Gate):
             layer.gate.pool = Ranks.of(grid.everyone)
+    support_grad_scaler()
     for stage in rerouters:
         stage.ranks = Ranks.of(dispatcher.group)
     if grid.everyone.size() == dist.get_world_size():  # or DDP would leave the other ranks' replicas to drift apart
@@ -115,7 +117,7 @@ def _layers(model: nn.Module) -> dict[str, MoE]:
     if not layers:
         raise ValueError(f"{type(model).__name__} holds no moelab.MoE")
     for name, layer in layers.items():
-        if isinstance(layer.experts.w1, DTensor):
+        if any(isinstance(weight, DTensor) for weight in layer.experts.parameters()):
             raise ValueError(f"the experts of {name} are already sharded; call shard_experts once, before FSDP2")
         if type(layer.experts) is not Experts:
             raise TypeError(f"the experts of {name} are {type(layer.experts).__name__}, which cannot be sharded")

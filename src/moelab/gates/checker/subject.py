@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moelab.gates.checker.randomness import seeded
 from moelab.gates.checker.records import Record, attributes, gradients_of, routes_of, state_of, totals_of
-from moelab.gates.properties import takes_token_ids
+from moelab.gates.properties import takes
 from moelab.gates.state import update_gates
 from moelab.routing import Routing
 
@@ -60,7 +60,7 @@ class Subject:
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"the gate must be on the CPU or a CUDA device, got {self.device}")
         self.dtype = next((p.dtype for p in gate.parameters() if p.is_floating_point()), torch.float32)
-        self.takes_token_ids = takes_token_ids(gate)
+        self.takes_token_ids = takes(gate, "token_ids")
         self.given, self._perturbed = copy_of(gate), copy_of(gate)
         with seeded(self.device, 0):
             _perturb(self._perturbed)

@@ -125,4 +125,4 @@ class Options:
             yield 'balance_scope="global" changes only the reported loss, since balance_weight is 0'
         uses_group = self.balance_scope == "global" or any(hasattr(stage, "ranks") for stage in gate.capacity)
         if self.group is not None and not uses_group:
-            yield 'this gate uses its group only with balance_scope="global"; the bias is summed over the ranks that train it'
+            yield 'this gate uses its group only with balance_scope="global"; its state follows the ranks that train it'

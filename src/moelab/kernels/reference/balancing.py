@@ -7,7 +7,7 @@ from torch import Tensor
 def places(keys: Tensor, order: Tensor | None = None) -> Tensor:
     """Each entry's place in the queue of those with its key, if `keys` [N] arrive in `order` [N]."""
     queue, arrival = (keys if order is None else keys[order]).sort(stable=True)
-    ahead = torch.arange(len(keys), device=keys.device) - torch.searchsorted(queue, queue)
+    ahead = torch.arange(keys.shape[0], device=keys.device) - torch.searchsorted(queue, queue)
     return torch.empty_like(ahead).scatter(0, arrival if order is None else order[arrival], ahead)
 
 

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from moelab.kernels.reference.indices import assert_within
 from moelab.routing import Plan
 
 
 def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> Plan:
-    """Sort the routes `experts` [T, K] by expert into `num_rows` ≤ T·K rows. An id outside [0, E) is an empty slot."""
-    filled = (experts >= 0) & (experts < num_experts)
+    """Sort the routes `experts` [T, K] by expert into `num_rows` ≤ T·K rows. An id must be in [0, E), or -1."""
+    experts = assert_within("expert ids", experts, num_experts)
+    filled = experts >= 0
     keys, routes = torch.where(filled, experts, num_experts).flatten().sort(stable=True)
     offsets = torch.searchsorted(keys[:num_rows], torch.arange(num_experts + 1, device=keys.device), out_int32=True)
     rows = torch.empty_like(routes).scatter_(0, routes, torch.arange(len(routes), device=keys.device))

@@ -20,8 +20,8 @@ def assert_within(name: str, ids: Tensor, count: int, lowest: int = -1) -> Tenso
 def histogram(ids: Tensor, num_bins: int) -> Tensor:
     """How often each of [0, `num_bins`) occurs in each row of integers `ids` [B, N]: int32 [B, num_bins]."""
     bins = torch.where(ids >= 0, ids, -1).long().clamp(max=num_bins) + 1
-    counts = ids.new_zeros(len(ids), num_bins + 2, dtype=torch.int32)
-    return counts.scatter_add_(1, bins, torch.ones_like(bins, dtype=torch.int32))[:, 1:-1].contiguous()
+    counts = ids.new_zeros(ids.shape[0], num_bins + 2, dtype=torch.int32)
+    return counts.scatter_add(1, bins, torch.ones_like(bins, dtype=torch.int32))[:, 1:-1].contiguous()
 
 
 def scan(counts: Tensor, exclusive: bool) -> Tensor:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moelab.kernels.reference.indices import assert_within
 from moelab.kernels.triton import tiles
 from moelab.routing import Plan
 
@@ -35,7 +36,7 @@ def _load_keys(experts: tl.tensor, route: tl.tensor, num_routes: int, num_expert
     return tl.where((ids >= 0) & (ids < num_experts), ids, num_experts).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["num_routes", "num_experts"])
+@triton.jit(do_not_specialize=["num_routes", "num_experts"], debug=True)  # which keeps the assertion
 def _count_kernel(
     experts: tl.tensor,
     counts: tl.tensor,
@@ -45,7 +46,10 @@ def _count_kernel(
     BINS: tl.constexpr,
 ) -> None:
     chunk = tl.program_id(0)
-    keys = _load_keys(experts, chunk * CHUNK + tl.arange(0, CHUNK), num_routes, num_experts)
+    route = chunk * CHUNK + tl.arange(0, CHUNK)
+    ids = tl.load(experts + route, route < num_routes, other=-1)
+    tl.device_assert((ids >= -1) & (ids < num_experts), "expert ids must be from 0 to E - 1, or -1 for an empty slot")
+    keys = _load_keys(experts, route, num_routes, num_experts)
     bins = tl.arange(0, BINS)
     tl.store(counts + bins.to(tl.int64) * tl.num_programs(0) + chunk, tl.histogram(keys, BINS), bins <= num_experts)
 
@@ -122,6 +126,8 @@ def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> BlockedPlan:
     def empty(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32, device=experts.device)
 
+    if not experts.is_cuda:  # the interpreter's assertion would not name the id
+        assert_within("expert ids", experts, num_experts)
     num_routes, top_k = experts.numel(), experts.shape[1]
     chunks, bins = triton.cdiv(num_routes, _CHUNK), max(32, triton.next_power_of_2(num_experts + 1))
     height = tiles.block_height(num_rows, num_experts)

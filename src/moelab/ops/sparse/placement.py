@@ -8,6 +8,7 @@ from torch import Tensor
 from moelab.checks import check_ids
 from moelab.ops.backends import check_backend
 from moelab.ops.operands import MAX_ROWS, count_rows
+from moelab.ops.plain import refuse_transforms
 from moelab.ops.sparse import row_passes
 from moelab.ops.sparse.arguments import check_block_size, check_floats, check_size
 
@@ -43,7 +44,7 @@ def place(
     """Give each route a row, in order of expert and then token. R follows from the sizes alone, so it is a bound.
 
     Args:
-        experts: int32 or int64 [T, K]. Ids may repeat; one outside [0, E) is an empty slot.
+        experts: int32 or int64 [T, K]. Ids may repeat. -1 is an empty slot, and any other outside [0, E) an error.
         num_experts: E.
         block_size: 64 or 128 pads each expert's rows to a multiple of it.
         capacity: gives each expert exactly this many rows, and drops the routes that do not fit.
@@ -63,10 +64,12 @@ def place(
             raise ValueError(f"capacity must be a multiple of block_size {block}, got {capacity}")
         num_rows = num_experts * capacity
     elif block_size is not None:  # never none, so that no product is empty
-        num_rows = max(1, (num_routes + min(num_routes, num_experts) * (block - 1)) // block) * block
+        num_rows = (
+            torch.sym_max(1, (num_routes + torch.sym_min(num_routes, num_experts) * (block - 1)) // block) * block
+        )
     else:
         num_rows = num_routes
-    if num_rows > MAX_ROWS or experts.numel() > MAX_ROWS:
+    if not torch.compiler.is_exporting() and (num_rows > MAX_ROWS or experts.numel() > MAX_ROWS):
         raise ValueError(f"one call takes at most {MAX_ROWS} routes and rows, got {experts.numel()} and {num_rows}")
 
     order, ends = row_passes.sort_routes(experts, num_experts, num_routes, backend)
@@ -81,6 +84,7 @@ def gather(x: Tensor, placement: Placement, weights: Tensor | None = None) -> Te
     """Copy tokens `x` [T, N] to their routes' rows, times `weights` [T, K]: [R, N], zero in padding."""
     check_placement(placement)
     check_floats("x", x, placement.rows.device, ("T", placement.rows.shape[0]), ("N", None))
+    refuse_transforms("gather", x, weights)
     return row_passes.gather(x, _widened(weights, x, placement), placement.routes, placement.rows, placement.backend)
 
 
@@ -88,6 +92,7 @@ def scatter(rows: Tensor, placement: Placement, weights: Tensor | None = None) -
     """Sum each token's `rows` [R, N], times `weights` [T, K]: [T, N]. Padding is not read."""
     check_placement(placement)
     check_floats("rows", rows, placement.rows.device, ("R", placement.routes.shape[0]), ("N", None))
+    refuse_transforms("scatter", rows, weights)
     weights = _widened(weights, rows, placement)
     return row_passes.scatter(rows, weights, placement.routes, placement.rows, placement.backend)
 

@@ -7,6 +7,7 @@ experts' weights are. Dense factors have any strides. Under autocast a product r
 from torch import Tensor
 
 from moelab.ops.operands import follow_autocast
+from moelab.ops.plain import refuse_transforms
 from moelab.ops.sparse import product_passes
 from moelab.ops.sparse.arguments import check_floats, check_size
 from moelab.ops.sparse.placement import Placement, check_placement
@@ -91,6 +92,7 @@ def _check_dense(name: str, tensor: Tensor, layout: Layout, *sizes: Size) -> Siz
 def _alike(**given: Tensor) -> tuple[Tensor, Tensor]:
     """Two tensors after autocast, which must then have one dtype."""
     (name, other), (first, second) = given.keys(), (follow_autocast(tensor) for tensor in given.values())
+    refuse_transforms("a block-sparse product", first, second)
     if first.dtype != second.dtype:
         raise TypeError(f"{other} is {second.dtype} but {name} is {first.dtype}; cast one of them or use autocast")
     return first, second

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from moelab.ops.backends import load_kernels, running_on
+from moelab.ops.ids import checked_ids
+from moelab.ops.operands import check_routes
 
 
 @torch.library.custom_op("moelab::sort_routes", mutates_args=())
 def sort_routes(experts: Tensor, num_experts: int, num_routes: int, backend: str) -> tuple[Tensor, Tensor]:
     """The first `num_routes` routes in order of expert, and where each expert's end."""
     kernels = load_kernels(backend, experts.device, torch.float32)
+    check_routes(experts)
     if num_routes == 0:
+        checked_ids("expert ids", experts, num_experts)
         return experts.new_empty(0, dtype=torch.int32), experts.new_zeros(num_experts, dtype=torch.int32)
     with running_on(experts.device):
         plan = kernels.make_plan(experts.contiguous(), num_experts, num_routes)
