@@ -39,8 +39,14 @@ def check_ids(name: str, ids: Tensor) -> None:
         raise TypeError(f"{name} must be int32 or int64, got {ids.dtype}")
 
 
+def refuse_jit_trace() -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace would fix the number of tokens and lose any others; use torch.export")
+
+
 def check_batch(name: str, batch: Tensor, width: int, mask: Tensor | None, device: torch.device | None = None) -> None:
     """`batch` must be floating [..., width] and `mask` bool [...], both on one device: the module's, if given."""
+    refuse_jit_trace()
     check_tensor(name, batch)
     if not batch.is_floating_point():
         raise TypeError(f"{name} must be floating point, got {batch.dtype}")

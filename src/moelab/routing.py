@@ -5,7 +5,7 @@ or a bound on the filled ones), D model width, I expert width, O output width.
 Route t·K + k is token t's k-th choice.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -60,6 +60,11 @@ def counts_in_aux_loss(coefficient: float | Tensor) -> bool:
 def unpadded(batch: Tensor, mask: Tensor | None) -> Tensor:
     """`batch` [..., N] with zeros where `mask` [...] is False. Padding may hold NaN, which no product would cancel."""
     return batch if mask is None else torch.where(mask[..., None], batch, 0)
+
+
+def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
+    """A result that no backward pass reads, in another shape. Unlike a view, it keeps FSDP2's hook if it is changed."""
+    return torch.ops.aten._unsafe_view.default(fresh, shape)
 
 
 @dataclass(frozen=True)

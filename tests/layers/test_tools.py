@@ -193,12 +193,12 @@ class Output(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["topk", "deepseek_v3", "switch", "expert_choice", "remoe", "llama4"])
-def test_a_jit_trace_takes_any_count(device, name):
-    model = Output(8, 8, 4, name).to(device).eval()
-    traced = torch.jit.trace(model, torch.randn(2, 5, 8, device=device))
-    for x in torch.randn(1, 3, 8, device=device), torch.randn(4, 30, 8, device=device):
-        torch.testing.assert_close(traced(x), model(x))
+def test_jit_trace_is_refused(device):
+    model, x = Output(8, 8, 4).to(device), torch.randn(5, 8, device=device)
+    routing = model.moe.requires_grad_(False).gate(x)
+    for function in (model, lambda x: model.moe.gate(x).weights, lambda x: model.moe.experts(x, routing)):
+        with pytest.raises(RuntimeError, match=r"use torch\.export"):
+            torch.jit.trace(function, x)
 
 
 @pytest.mark.parametrize("buffers", [False, True])
@@ -229,6 +229,7 @@ LORAS = {
     "w1": {"target_parameters": ["experts.w1"]},
     "both": {"target_parameters": ["experts.w1", "experts.w2"]},
     "router": {"target_parameters": ["gate.score.weight"]},
+    "router and experts": {"target_parameters": ["gate.score.weight", "experts.w2"]},
     "shared": {"target_modules": ["up", "down", "shared_gate"]},
     **{f"whole {name}": {"target_modules": ["up"], "modules_to_save": [name]} for name in ("experts", "gate", "score")},
 }

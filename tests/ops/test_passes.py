@@ -50,16 +50,14 @@ def exported(call, x):
     return torch.export.export(module, (x,)).module()
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "trace",
     [
         lambda call, x: make_fx(call)(x),
         lambda call, x: make_fx(call, pre_dispatch=True)(x),
-        lambda call, x: torch.jit.trace(call, x),
         exported,
     ],
-    ids=["make_fx", "pre_dispatch", "jit", "export"],
+    ids=["make_fx", "pre_dispatch", "export"],
 )
 def test_a_tracer_sees_the_operator(trace, call, case):
     x = case.inputs["x"]

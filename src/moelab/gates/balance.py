@@ -12,7 +12,7 @@ from moelab.gates.ids import best, tally
 from moelab.gates.ranks import Ranks, all_ranks
 from moelab.gates.score import Scores
 from moelab.ops.router import Selection, count, select
-from moelab.routing import Routing
+from moelab.routing import Routing, reshaped
 
 __all__ = [
     "BalanceLoss",
@@ -218,7 +218,7 @@ class ZLoss(Loss):
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         # log Σ exp z is any logit less its log-probability, and the largest cancels least. `logsumexp` is nine kernels.
         top, where = scores.logits.max(-1, keepdim=True)
-        return scores.mean((top - scores.logits.log_softmax(-1).gather(-1, where)).square()).squeeze(0)
+        return reshaped(scores.mean((top - scores.logits.log_softmax(-1).gather(-1, where)).square()), ())
 
 
 def _cv_squared(totals: Tensor) -> Tensor:

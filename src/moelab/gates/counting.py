@@ -30,6 +30,13 @@ class Counter(nn.Module):
     def __init__(self, size: int, dtype: torch.dtype = torch.int64, *, pool: str | None = None) -> None:
         super().__init__()
         self.total, self.pool = torch.zeros(size, dtype=dtype), pool
+        # accelerate loads a checkpoint key by key, and wants a buffer for each, even for `get_extra_state`'s.
+        self._buffers["_extra_state"] = None
+        self._non_persistent_buffers_set.add("_extra_state")
+
+    @property
+    def _extra_state(self) -> Tensor:
+        return torch.zeros(self.total.shape, dtype=self.total.dtype, device="cpu")
 
     def on(self, device: torch.device) -> Tensor:
         """The total, moved to `device` for good. Sharding and loading move buffers without calling `to`."""
@@ -62,7 +69,7 @@ class Counter(nn.Module):
         self.total = self.total.clone()  # whose version is 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.on(fn(self.total).device)
+        self.on(fn(self._extra_state if self.total.is_meta else self.total).device)
         return self
 
 
@@ -97,12 +104,14 @@ class _CountInBackward(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, total: Tensor, amount: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         # Not save_for_backward: another micro-batch may change `total` first, and that is fine.
         ctx.total, ctx.amount = total, amount.clone()
-        return tuple(value.view_as(value) for value in values)
+        return tuple(value.detach() for value in values)  # of views, FSDP2 would warn
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        _add_after(grads[0], ctx.total, ctx.amount)
-        if not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            _add_after(grads[0], ctx.total, ctx.amount)
+        else:
+            ctx.total += ctx.amount
             ctx.amount.zero_()  # a second backward pass through a retained graph brings no new tokens
         return None, None, None, *grads
 

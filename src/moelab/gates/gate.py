@@ -14,7 +14,7 @@ from moelab.gates.balance import Loss
 from moelab.gates.counting import Counter, counting
 from moelab.gates.fusion import route_fused, takes_any_float
 from moelab.gates.ids import tally
-from moelab.gates.properties import drops
+from moelab.gates.properties import drops, unwrapped
 from moelab.gates.ranks import Ranks
 from moelab.gates.score import Score, Scores
 from moelab.gates.state import follow_optimizers
@@ -99,6 +99,10 @@ class Gate(nn.Module):
         """int64 [E], the demand counted since the last update, if the gate has one."""
         return self.counter.total
 
+    @property
+    def _scored(self) -> int:
+        return self.num_experts + self.identity_experts
+
     def reset_parameters(self) -> None:
         self.balance_bias.zero_()
         self.counter.reset_parameters()
@@ -134,7 +138,8 @@ class Gate(nn.Module):
     ) -> Routing:
         """As `forward`, from given `logits` [..., E]."""
         with _full_precision(logits):
-            scores = self.score.from_logits(_widened(self._flatten("logits", logits, self.score.num_experts, mask)))
+            rows = self._flatten("logits", logits, self._scored, mask)
+            scores = unwrapped(self.score).from_logits(_widened(rows))
             return self._decide(_of_batch(scores, logits, mask, token_ids, position_ids, self.backend), replay)
 
     def expert_capacity(self, num_tokens: int) -> int | None:
@@ -144,7 +149,7 @@ class Gate(nn.Module):
     def _bound(self, name: str, num_tokens: int) -> int | None:
         """What the last stage declares. An earlier one's bound would not do: a stage may move routes, or add some."""
         stage = self.capacity[-1] if len(self.capacity) else self.select
-        return getattr(stage, name)(num_tokens, self.score.num_experts) if hasattr(stage, name) else None
+        return getattr(stage, name)(num_tokens, self._scored) if hasattr(stage, name) else None
 
     def _flatten(self, name: str, batch: Tensor, width: int, mask: Tensor | None) -> Tensor:
         """Checked rows [T, width]."""
@@ -155,7 +160,7 @@ class Gate(nn.Module):
         if self.training and self.pool.size > 1:
             scores = replace(scores, pool=self.pool.group)
         (chosen, served, max_routes, skipped), weights = self._routes(scores, replay)
-        demand = count(chosen.flatten(), self.score.num_experts, self.backend)
+        demand = count(chosen.flatten(), self._scored, self.backend)
         routing = Routing(
             served,
             weights,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -36,6 +37,11 @@ def declared_lacks(gate: nn.Module) -> dict[str, str]:
 def drops(stage: nn.Module) -> bool:
     """Whether the routes that a capacity stage removes found no room. Otherwise their tokens chose to skip them."""
     return getattr(stage, "drops", hasattr(stage, "expert_capacity") or "causality" in getattr(stage, "lacks", ()))
+
+
+def unwrapped(module: Any) -> Any:
+    """The module inside PEFT's wrapper, which passes on nothing but the call."""
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
 
 
 def takes(gate: nn.Module, keyword: str) -> bool:

@@ -55,6 +55,9 @@ class Ranks:
         index = torch.arange(scores.values.shape[0], device=scores.values.device)
         if self.group is not None:
             return torch.full_like(index, self.group.rank())
-        if scores.mask is None or scores.sequences[0] % self.size == 0:
-            return index * self.size // torch.sym_max(index.shape[0], 1)
-        return (scores.mask.cumsum(0) - 1).clamp(min=0) * self.size // scores.mask.sum().clamp(min=1)
+        evenly = index * self.size // torch.sym_max(index.shape[0], 1)
+        if scores.mask is None:
+            return evenly
+        by_real = (scores.mask.cumsum(0) - 1).clamp(min=0) * self.size // scores.mask.sum().clamp(min=1)
+        # Decided on the device, so that an exported program takes any number of sequences.
+        return torch.where(index.new_full((), scores.sequences[0] % self.size) == 0, evenly, by_real)

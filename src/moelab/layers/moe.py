@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from moelab import gates
 from moelab.checks import check_batch, check_count
+from moelab.gates.properties import unwrapped
 from moelab.gates.state import follow_optimizers
 from moelab.layers.experts import Experts, FeedForward
 from moelab.ops.plain import is_plain
-from moelab.routing import MoEOutput, Routing, unpadded
+from moelab.routing import MoEOutput, Routing, reshaped, unpadded
 
 _FEW_SLOTS = 2**18  # up to here, rows for all of them cost less than making the host wait for a GPU
 
@@ -115,9 +116,7 @@ class MoE(nn.Module):
             raise TypeError(f"the gate must return a moelab.Routing, got {type(routing).__name__}")
         if len(routing.demand) != self.num_experts:
             raise ValueError(f"the gate routes to {len(routing.demand)} experts but the layer has {self.num_experts}")
-        experts: Any = self.experts
-        experts = experts.get_base_layer() if hasattr(experts, "get_base_layer") else experts  # PEFT's wrapper
-        if admit := getattr(experts, "admit", None):  # sharded experts, whose exchange may have a capacity
+        if admit := getattr(unwrapped(self.experts), "admit", None):  # sharded experts' exchange may have a capacity
             routing = admit(routing)
         y = self._routed(x, routing if admit else _with_its_bound(routing))
         if routing.identity_weight is not None:
@@ -129,7 +128,7 @@ class MoE(nn.Module):
         return MoEOutput(y, routing.aux_loss, routing)
 
     def _routed(self, x: Tensor, routing: Routing) -> Tensor:
-        """The experts' output, shaped like `x`. It is no view, since changing one in place would lose FSDP2's hook."""
+        """The experts' output, shaped like `x`, which the caller may change in place."""
         experts, tokens = self.experts, x.reshape(-1, self.dim)
         y = experts(tokens, routing)
         if not isinstance(y, Tensor) or y.shape != tokens.shape:
@@ -138,7 +137,7 @@ class MoE(nn.Module):
         if not y.requires_grad:
             return y.view(x.shape)
         ours = type(experts) is Experts and not experts._forward_hooks  # then no backward pass needs y
-        return torch.ops.aten._unsafe_view.default(y if ours else y.clone(), x.shape)
+        return reshaped(y if ours else y.clone(), x.shape)
 
 
 def _with_its_bound(routing: Routing) -> Routing:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moelab.checks import check_count, check_tensor
+from moelab.checks import check_count, check_tensor, refuse_jit_trace
 from moelab.kernels.activations import find_activation
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -15,6 +15,7 @@ _KINDS: dict[str, tuple[torch.dtype, ...]] = {"experts": (torch.int32, torch.int
 
 
 def count_rows(experts: Tensor, max_routes: int | None) -> int:
+    refuse_jit_trace()
     if max_routes is not None and not isinstance(max_routes, torch.SymInt):
         check_count("max_routes", max_routes, minimum=0)
     return experts.numel() if max_routes is None else torch.sym_min(max_routes, experts.numel())

@@ -148,4 +148,4 @@ def _only(counts: list[int], ranks: range) -> list[int]:
 def _by_row(move: Callable[..., Tensor], rows: Tensor, *args: Any) -> Tensor:
     """`move` for rows of any shape."""
     moved = move(rows.reshape(len(rows), rows.shape[1:].numel()), *args)
-    return moved.view(len(moved), *rows.shape[1:])
+    return moved if rows.dim() == 2 else moved.view(len(moved), *rows.shape[1:])
