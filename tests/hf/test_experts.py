@@ -306,3 +306,35 @@ def test_without_transformers_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModuleNotFoundError, match=r"moelab\[hf\]"):
         runpy.run_path(hf.__file__)
+
+
+def test_a_norm_after_each_expert_on_every_release(device):
+    """Muse Spark's method changed its name and arguments after transformers 5.25."""
+    modeling = pytest.importorskip("transformers.models.muse_spark.modeling_muse_spark")
+    config = modeling.MuseSparkTextConfig(moe_hidden_size=32, moe_intermediate_size=24, num_local_experts=EXPERTS)
+    [kind] = [kind for name, kind in vars(modeling).items() if name.startswith("Muse") and name.endswith("Experts")]
+    experts, found = kind(config).to(device), []
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    weights, ids = torch.rand(7, EXPERTS, device=device).topk(TOP_K)
+    x = torch.randn(7, 32, device=device)
+    for config._experts_implementation in ("eager", "moelab"):
+        found.append(experts(x, ids, weights))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_usage_sees_through_a_subclass_only_if_it_calls_its_parent():
+    model = tiny_model("mixtral", implementation="moelab")
+    first, second = experts_of(model)
+
+    class Calling(type(first)):
+        def forward(self, *routes):
+            return 2 * super().forward(*routes)
+
+    class Replacing(type(first)):
+        def forward(self, x, *routes):
+            return x
+
+    first.__class__, second.__class__ = Calling, Replacing
+    found = hf.usage(model)
+    assert (found.fused, found.other) == (("model.layers.0.mlp.experts",), ("model.layers.1.mlp.experts",))

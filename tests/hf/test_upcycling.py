@@ -12,8 +12,10 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerate import dispatch_model
 from accelerate.state import AcceleratorState
 from accelerate.utils import extract_model_from_parallel
+from hf_dense import DENSE, dense_model, labelled, layers_of, real_logits, spread
 from hf_families import DIM, VOCAB, tiny_batch, tiny_model
 from oracle import relative_error
 from torch import nn
@@ -23,46 +25,6 @@ import moelab
 from moelab import hf
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing")  # its successor is not in 5.17
-SIZES = {"vocab_size": VOCAB, "hidden_size": DIM, "num_hidden_layers": 2, "num_attention_heads": 2}
-TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-WIDE = {"intermediate_size": 48, "num_key_value_heads": 2}
-DENSE = {
-    "gpt2": ({}, "gelu_tanh"),
-    "llama": (WIDE | {"mlp_bias": True}, "swiglu"),
-    "gemma": (WIDE | {"head_dim": 16}, "geglu_tanh"),
-    "phi3": (WIDE, "swiglu"),
-    "gpt_neox": ({"intermediate_size": 48}, "gelu"),
-    "gptj": ({"rotary_dim": 8}, "gelu_tanh"),
-}
-
-
-def dense_model(family="llama", device="cpu", **settings):
-    config = transformers.AutoConfig.for_model(family, **(SIZES | TOKENS | DENSE.get(family, [{}])[0] | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, mean=float(parameter.detach().mean().round()), std=0.2)
-    return model.to(device).eval()
-
-
-def layers_of(model):
-    return [module for module in model.modules() if isinstance(module, moelab.MoE)]
-
-
-def spread(model):
-    """Let the experts differ, so that the routing matters."""
-    for layer in layers_of(model):
-        nn.init.normal_(layer.experts.w2, std=0.2)
-    return model
-
-
-def labelled(batch):
-    real = batch["attention_mask"].bool()
-    return batch | {"labels": batch["input_ids"].masked_fill(~(real & real.roll(1, 1)), -100)}
-
-
-def real_logits(model, batch):
-    with torch.no_grad():
-        return model(**batch).logits[batch["attention_mask"].bool()]
 
 
 def gradients(model, loss):
@@ -245,59 +207,26 @@ def test_checkpointing_that_would_be_wrong_is_refused(reentrant, message, llama,
     assert model(**labelled(tiny_batch(device))).aux_loss.requires_grad
 
 
+def test_a_model_s_own_no_grad_is_not_taken_for_checkpointing(device):
+    model = hf.upcycle(dense_model("hrm_text", device), 4).train()
+    model(**labelled(tiny_batch(device))).loss.backward()
+    assert all(layer.gate.score.weight.grad.any() for layer in layers_of(model))
+
+
+def test_packed_documents_are_balanced_one_by_one(device):
+    model = hf.upcycle(dense_model("llama", device), 4, balance_scope="sequence")
+    ids = tiny_batch(device)["input_ids"][:1]
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=device)
+    apart = [model(part).aux_loss for part in ids.split([3, 4], 1)]
+    torch.testing.assert_close(model(ids, position_ids=positions, use_cache=False).aux_loss, sum(apart) / 2)
+
+
 def test_under_peft_the_aux_loss_is_kept(llama, device):
     model, batch = hf.upcycle(copy.deepcopy(llama), 4).train(), labelled(tiny_batch(device))
     expected = model(**batch)
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
     actual = adapted(**batch)
     torch.testing.assert_close((actual.loss, actual.aux_loss), (expected.loss, expected.aux_loss))
-
-
-def test_saving_and_loading(device, tmp_path):
-    def fresh():
-        return hf.upcycle(dense_model("gpt2", device), 4, bias_rate=0.1)
-
-    model, batch = spread(fresh()).train(), tiny_batch(device)
-    model(**labelled(batch)).loss.backward()
-    moelab.update_gates(model.eval())
-    torch.save(model.state_dict(), tmp_path / "state.pt")
-    model.save_pretrained(tmp_path)
-    by_torch, by_safetensors = fresh(), hf.load_weights(fresh(), tmp_path)
-    by_torch.load_state_dict(torch.load(tmp_path / "state.pt"))
-    copies = [by_torch, by_safetensors, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
-    expected = real_logits(model, batch)
-    spread(model)
-    for loaded in copies:
-        assert layers_of(loaded)[0].gate.balance_bias.any()
-        assert torch.equal(real_logits(loaded, batch), expected)
-
-
-@pytest.mark.parametrize("family", DENSE)
-def test_a_saved_folder_comes_back_whole(family, device, tmp_path):
-    dense_model(family).save_pretrained(tmp_path / "dense")
-    pretrained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense").to(device)
-    model, batch = spread(hf.upcycle(pretrained, 4)), tiny_batch(device)
-    for name, options in {"whole": {}, "shards": {"max_shard_size": "50KB", "save_original_format": False}}.items():
-        model.save_pretrained(tmp_path / name, **options)
-        dense = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path / name))
-        loaded = hf.load_weights(hf.upcycle(dense, 4), tmp_path / name).to(device).eval()
-        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-        assert relative_error(real_logits(loaded, batch), real_logits(model, batch)) < 1e-5
-
-
-def test_a_folder_that_does_not_fit_changes_nothing(tmp_path):
-    with pytest.raises(FileNotFoundError, match="holds neither"):
-        hf.load_weights(dense_model(), tmp_path)
-    hf.upcycle(dense_model(), 4, shared_experts=1).save_pretrained(tmp_path)
-    for model, message in [
-        (dense_model(), r"it lacks model\.layers\.0\.mlp\.down_proj"),
-        (hf.upcycle(dense_model(), 4), r"the model has no .*shared"),
-        (hf.upcycle(dense_model(), 3, shared_experts=1), r"is \[4, .* and not \[3, "),
-    ]:
-        before = copy.deepcopy(model.state_dict())
-        with pytest.raises(ValueError, match=message):
-            hf.load_weights(model, tmp_path)
-        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.fixture
@@ -335,6 +264,14 @@ def test_copies_are_independent_after_mixed_precision(upcycled_first, trainer, l
         assert torch.equal(each(**batch).logits, expected.logits)
         assert relative_error(expected.aux_loss, original.aux_loss) < 0.1
         assert list(inspect.signature(each.forward).parameters) == list(inspect.signature(llama.forward).parameters)
+
+
+def test_trainer_moves_the_bias_once_a_step(trainer, llama):
+    model = hf.upcycle(copy.deepcopy(llama), 8, bias_rate=0.25)
+    trainer(model, gradient_accumulation_steps=2, gradient_checkpointing=True).train()
+    gate = layers_of(model)[0].gate
+    assert gate.balance_bias.abs().max() == 0.25
+    assert not gate.pending_demand.any()
 
 
 def test_label_smoothing_warns_once(trainer, llama):
@@ -384,6 +321,31 @@ def test_trainer_weighs_the_aux_loss_as_the_model_s_own(head, size, accumulated,
             run = trainer(model, classes=head != "CausalLM", size=size, gradient_accumulation_steps=accumulated)
             losses.append(run.train().training_loss)
     assert losses[1] == pytest.approx(2 * losses[0], rel=1e-5)
+
+
+def test_torch_s_and_accelerate_s_tools_take_the_model(llama, device, tmp_path):
+    model, ids = spread(hf.upcycle(copy.deepcopy(llama), 4)), tiny_batch(device)["input_ids"]
+    expected, parameters = model(ids, labels=ids), dict(model.named_parameters())
+    expected.loss.backward()
+    grads = torch.func.grad(lambda p: torch.func.functional_call(model, p, ids, {"labels": ids}).loss)(parameters)
+    torch.testing.assert_close(grads, {name: p.grad for name, p in parameters.items()}, rtol=1e-3, atol=1e-5)
+
+    class Logits(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, ids):
+            return self.model(ids, use_cache=False).logits
+
+    with torch.no_grad():
+        exported = torch.export.export(Logits(), (ids,), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}]).module()
+        assert relative_error(exported(ids[:, :4]), expected.logits[:, :4]) < 1e-5
+        here = device.index if ids.is_cuda else "cpu"
+        places = {"lm_head": here} | {f"model.{name}": here for name, _ in model.model.named_children()}
+        offloaded = dispatch_model(model, places | {"model.layers": "disk"}, offload_dir=tmp_path)
+        assert layers_of(offloaded)[0].experts.w1.is_meta
+        assert relative_error(offloaded(ids).logits, expected.logits) < 1e-5
 
 
 @pytest.mark.parametrize("part", ["moe", "mlp", "self_attn", "layers.0"])

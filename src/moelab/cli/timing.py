@@ -1,5 +1,6 @@
 """The benchmark's command."""
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,8 @@ from moelab.lab.bench.recorded import find_load
 from moelab.lab.bench.roster import SPELLINGS
 from moelab.lab.config import find_profile
 from moelab.lab.devices import find_device
-from moelab.storage import save_json
+from moelab.lab.memory import require_memory
+from moelab.storage import save_json, sole_writer
 
 
 def bench(
@@ -52,14 +54,17 @@ def bench(
     if jobs is not None:
         check_count("jobs", jobs)
     target = find_device(device or chosen.device)
-    if routing:
-        record = benchmark(routing_cases(chosen.name, tokens), routing_rows, device=target, folder=cache)
-    else:
-        loads = [find_load(text, target, corpus, text_field) for text in load or ["balanced"]]
-        todo = cases(chosen.name, shape, tokens, contenders=contender, loads=loads)
-        record = benchmark(todo, layer_rows, device=target, folder=cache, prepare=partial(warm_up, jobs=jobs))
-    if out:
-        save_json("benchmark", record, out)
+    if tokens:  # a kibibyte each is less than any case takes
+        require_memory(f"a batch of {max(tokens)} tokens", 1024 * max(tokens), target)
+    with sole_writer(out) if out else nullcontext():
+        if routing:
+            record = benchmark(routing_cases(chosen.name, tokens), routing_rows, device=target, folder=cache)
+        else:
+            loads = [find_load(text, target, corpus, text_field) for text in load or ["balanced"]]
+            todo = cases(chosen.name, shape, tokens, contenders=contender, loads=loads)
+            record = benchmark(todo, layer_rows, device=target, folder=cache, prepare=partial(warm_up, jobs=jobs))
+        if out:
+            save_json("benchmark", record, out)
     print(
         "Milliseconds at the {} profile on {device}, {dtype}, {backend} back end".format(
             chosen.name, **record["environment"]

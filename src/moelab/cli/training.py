@@ -15,13 +15,15 @@ from moelab import gates
 from moelab.checks import check_count
 from moelab.cli.common import Device, Profile, TextField, pairs, parse, show
 from moelab.lab import metrics
+from moelab.lab.checkpoint import identity, require_same_run
 from moelab.lab.config import Config, find_profile
 from moelab.lab.corpus import load_corpus
 from moelab.lab.devices import find_device
 from moelab.lab.factories import build_gate, gate_name, try_gate
+from moelab.lab.memory import check_fits, require_memory
 from moelab.lab.sweep import run_key, sweep
 from moelab.lab.train import train as run_training
-from moelab.storage import save_json
+from moelab.storage import load_json, save_json, sole_writer
 
 _GATES = f"module:factory, path.py:factory, or one of {', '.join(gates.names())}."
 Corpus = Annotated[str | None, typer.Option(help="A text, JSON Lines or Parquet file, or a folder.")]
@@ -44,6 +46,7 @@ def _configure(
         fields["gate_options"] = {**fields.get("gate_options", {}), **own}
     config = dataclasses.replace(config, **fields)
     # Before the corpus, which may take a while.
+    check_fits(config, 256, device, _processes())
     x = torch.randn(config.batch // config.accumulation, config.context, config.dim, device=device)
     try_gate(gate_name(config.gate), config.build_gate().to(device), x)
     return config
@@ -66,7 +69,7 @@ def train(
     ] = None,
 ) -> None:
     """Train a small language model, under torchrun on several processes. The same command again resumes it."""
-    chosen, size = find_profile(profile), int(os.environ.get("WORLD_SIZE", 1) if "LOCAL_RANK" in os.environ else 1)
+    chosen, size = find_profile(profile), _processes()
     if size == 1 and expert_ranks not in (None, 1):
         raise ValueError(f"--expert-ranks {expert_ranks} needs that many processes; start them with torchrun")
     with _own_device(device or chosen.device, size) as target:
@@ -77,13 +80,21 @@ def train(
         name = re.split(r"\W", gate_name(config.gate))[-1]
         folder = out or Path("runs", f"{name}-{run_key(config, text, target)[:8]}")
         sharing = None if size == 1 else size if expert_ranks is None else expert_ranks
-        run = run_training(config, text, device=target, checkpoint=folder / "checkpoint.pt", expert_ranks=sharing)
-    if size > 1 and int(os.environ["RANK"]) > 0:
-        return
-    save_json("run", run, folder / "run.json")
+        first, saved = size == 1 or int(os.environ["RANK"]) == 0, folder / "run.json"
+        with sole_writer(saved) if first else nullcontext():
+            if saved.exists() and not (folder / "checkpoint.pt").exists():
+                require_same_run(saved, load_json("run", saved), identity(config, text))
+            run = run_training(config, text, device=target, checkpoint=folder / "checkpoint.pt", expert_ranks=sharing)
+            if not first:
+                return
+            save_json("run", run, saved)
     held_out = run["held_out"]
     show({"held-out loss": held_out["loss"], "causal loss": held_out["causal_loss"], **metrics.of_record(held_out)})
     show({"device": run["environment"]["device"], "backend": run["environment"]["backend"], "saved in": folder})
+
+
+def _processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1) if "LOCAL_RANK" in os.environ else 1)
 
 
 def _own_device(name: str, processes: int) -> AbstractContextManager[torch.device]:
@@ -109,6 +120,9 @@ def check(
     check_count("dim", dim)
     check_count("num_experts", num_experts)
     target = find_device(device)
+    # The checker keeps several copies of the router, and routes some hundreds of tokens.
+    needed = 16 * dim * num_experts + 4096 * (dim + num_experts)
+    require_memory(f"checking a gate with {dim=} and {num_experts=}", needed, target)
     torch.manual_seed(0)
     report = moelab.check_gate(build_gate(gate, dim, num_experts, top_k, **options).to(target), dim=dim)
     print(report)
@@ -133,7 +147,7 @@ def compare(
     """Check a gate, then train it and a baseline on paired seeds. The same command again resumes."""
     from moelab.lab.study import comparison
 
-    check_count("seeds", seeds)
+    check_count("seeds", seeds, maximum=10_000)
     if clashes := [name for name in parse(settings) if name in ("gate", "seed", "dense")]:
         raise ValueError(f"compare sets {clashes[0]} itself, so --set cannot")
     chosen = find_profile(profile)
@@ -147,7 +161,8 @@ def compare(
         corpus, vocab_size=chosen.vocab_size if vocab_size is None else vocab_size, text_field=text_field
     )
     jobs = 1 if chosen.name == "smoke" else None
-    runs = sweep(comparison.arms(own, other), range(seeds), text, out / "cache", device=target, jobs=jobs)
-    save_json("sweep", {"runs": runs}, out / "sweep.json")
+    with sole_writer(out / "sweep.json"):
+        runs = sweep(comparison.arms(own, other), range(seeds), text, out / "cache", device=target, jobs=jobs)
+        save_json("sweep", {"runs": runs}, out / "sweep.json")
     print(f"{gate} against {baseline}: {own.steps} steps at the {chosen.name} profile on {text.name}, saved in {out}")
     print(comparison.Comparison(runs), alarm, sep="\n", end="")

@@ -16,6 +16,11 @@ def all_ranks() -> "dist.ProcessGroup | None":
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
+def this_rank() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    return (0, 1) if all_ranks() is None else (dist.get_rank(), dist.get_world_size())
+
+
 @dataclass(frozen=True)
 class Ranks:
     """`size` ranks, each of which holds as many neighbouring experts. Without a `group` they are virtual."""

@@ -6,8 +6,11 @@ if find_spec("transformers") is None:
     raise ModuleNotFoundError("moelab.hf needs transformers: install the extra moelab[hf]", name="transformers")
 
 from moelab.hf.experts import register, usage
-from moelab.hf.loading import load_weights
+from moelab.hf.loading import load, load_weights
 from moelab.hf.recording import record, replay
+from moelab.hf.saving import extend_transformers
 from moelab.hf.upcycling import upcycle
 
-__all__ = ["load_weights", "record", "register", "replay", "upcycle", "usage"]
+__all__ = ["load", "load_weights", "record", "register", "replay", "upcycle", "usage"]
+
+extend_transformers()

@@ -43,7 +43,7 @@ def _forward(backend: str, module: Any, hidden_states: Tensor, top_k_index: Tens
         y = fused_moe(x, w1, w2, ids, top_k_weights, b1=b1, b2=b2, activation=activation, backend=backend)
     else:
         between = module._apply_gate if module.has_gate else module.act_fn
-        finish = module._apply_post_expert_norm if _has_norm(module) else None
+        finish = partial(_norm, module) if _has_norm(module) else None
         y = unfused_moe(x, w1, w2, ids, top_k_weights, between, b1=b1, b2=b2, finish=finish, backend=backend)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
@@ -84,6 +84,12 @@ def _refusal(module: nn.Module, reason: str) -> NotImplementedError:
 
 def _has_norm(module: nn.Module) -> bool:
     return module.__dict__.get("has_post_expert_norm", False)  # absent in 5.17, and a failing getattr is slow
+
+
+def _norm(module: Any, rows: Tensor, ids: Tensor) -> Tensor:
+    if hasattr(module, "_apply_post_expert_norm"):
+        return module._apply_post_expert_norm(rows, ids)
+    return module.post_expert_norm(rows)  # up to transformers 5.25
 
 
 def _has_default_gate(module: Any) -> bool:
@@ -142,7 +148,13 @@ def usage(model: nn.Module) -> Usage:
 
 
 def _chooses_moelab(module: Any) -> bool:
-    """Quantised experts look their implementation up in registries of their own, which their `forward` closes over."""
-    cells = type(module).forward.__closure__ or ()
-    asks = any(cell.cell_contents is moe.ALL_EXPERTS_FUNCTIONS for cell in cells)
-    return asks and module.config._experts_implementation == NAME
+    """Quantised experts look their implementation up in registries of their own, which their `forward` closes over.
+
+    A subclass's own `forward` is passed over if it calls `super()`.
+    """
+    for forward in (vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)):
+        if any(cell.cell_contents is moe.ALL_EXPERTS_FUNCTIONS for cell in forward.__closure__ or ()):
+            return module.config._experts_implementation == NAME
+        if "super" not in forward.__code__.co_names:
+            break
+    return False

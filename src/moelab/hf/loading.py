@@ -1,50 +1,159 @@
-"""Reading back what `save_pretrained` wrote of an upcycled model."""
+"""Reading back what `save_pretrained` wrote of a model that moelab changed."""
 
 import json
+import warnings
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from safetensors import safe_open
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from moelab.hf.adapters import has_its_base
+from moelab.hf.changes import arguments_in, mismatches, read_record, upcycled_mlps
+from moelab.hf.experts import NAME, register
+from moelab.hf.names import State, own_names
+from moelab.hf.upcycling import upcycle
+from moelab.layers.quantized import quantize
+
+
+def load(folder: str | PathLike[str], **arguments: Any) -> Any:
+    """The model that `save_pretrained` or Trainer wrote to `folder`: on the CPU, in eval mode and in its saved dtypes.
+
+    An upcycled model comes back upcycled, and quantised if it was. An adapter comes back on its base, as a
+    `peft.PeftModel`. Any other model is `from_pretrained`'s, with its experts on moelab's kernels.
+
+    Args:
+        folder: nothing in it is run as code.
+        arguments: those of `upcycle` that the folder does not hold: `backend`, or a gate of your own.
+    """
+    folder = Path(folder).expanduser()
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder")
+    if (record := read_record(folder)) is None:
+        if not any(".moe.experts." in key for key in _shapes(_files(folder))):
+            return _load_plain(folder, arguments)
+        record = {"changes": [{"arguments": {}, "unsaved": ["num_experts"]}]}  # such a folder has only the weights
+    arguments = arguments_in(record, arguments, folder)
+    with torch.random.fork_rng(devices=[]):
+        if "base" in record:
+            return _load_adapted(folder, record, arguments)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        vars(config).pop("transformers_weights", None)
+        model = _changed(_class(config.architectures[0], folder)._from_config(config), record, arguments)
+    if (folder / GENERATION_CONFIG_NAME).is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    _fill(model, folder, [], as_saved=True)
+    return model.eval()
 
 
 def load_weights(model: PreTrainedModel, folder: str | PathLike[str]) -> PreTrainedModel:
     """Fill `model` from a `folder` that `save_pretrained` or Trainer wrote, in place, and return it.
 
     `model` must have been upcycled with the same arguments as the saved one. Unless the folder holds every weight and
-    buffer of it, in its shape, and nothing else, this raises and changes nothing.
+    buffer of it, undamaged and in its shape, and nothing else, this raises and changes nothing.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers.PreTrainedModel, got {type(model).__name__}")
-    files, state = _files(Path(folder)), model.state_dict(keep_vars=True)
+    record = read_record(folder := Path(folder))
+    _fill(model, folder, mismatches(record, model) if record else [], as_saved=False)
+    return model
+
+
+def _class(name: str, folder: Path) -> Any:
+    if not (isinstance(kind := getattr(transformers, name, None), type) and issubclass(kind, PreTrainedModel)):
+        raise ValueError(f"{folder} holds a {name}, which transformers lacks; build it, and call load_weights")
+    return kind
+
+
+def _load_plain(folder: Path, arguments: Mapping[str, Any]) -> PreTrainedModel:
+    if arguments:
+        raise TypeError(f"{folder} holds no upcycled model, so it takes no {min(arguments)}")
+    if NAME not in ALL_EXPERTS_FUNCTIONS:
+        register()
+    kind = _class(AutoConfig.from_pretrained(folder, trust_remote_code=False).architectures[0], folder)
+    return kind.from_pretrained(folder, experts_implementation=NAME)
+
+
+def _changed(model: PreTrainedModel, record: Mapping[str, Any], arguments: Mapping[str, Any]) -> PreTrainedModel:
+    if not upcycled_mlps(model):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "upcycling with this gate")  # the weights are about to be replaced
+            upcycle(model, **arguments)
+    for change in record["changes"][1:]:
+        for mlp, scheme in zip(upcycled_mlps(model), change["schemes"], strict=True):
+            if scheme and not hasattr(mlp.moe.experts, "scheme"):
+                quantize(mlp.moe, scheme)
+    return model
+
+
+def _load_adapted(folder: Path, record: Mapping[str, Any], arguments: Mapping[str, Any]) -> Any:
+    from peft import PeftModel
+
+    source, advice = record["base"]["source"], "build that model, and give it to peft.PeftModel.from_pretrained"
+    if not source or (Path(source).is_absolute() and not Path(source).is_dir()):
+        raise FileNotFoundError(
+            f"the adapter in {folder} needs its base, {source or 'which was never saved'}; {advice}"
+        )
+    if read_record(Path(source)):
+        base = load(source, **arguments)
+    else:
+        kind = _class(record["base"]["class"], folder)
+        base = kind.from_pretrained(source, dtype=record["base"]["dtype"], trust_remote_code=False)
+    model = PeftModel.from_pretrained(_changed(base, record, arguments), str(folder))
+    if not has_its_base(model, folder):
+        raise ValueError(f"the adapter in {folder} was trained on other experts than those of {source}; {advice}")
+    return model
+
+
+def _fill(model: PreTrainedModel, folder: Path, faults: list[str], *, as_saved: bool) -> None:
+    """A rehearsal on the meta device finds whatever does not fit. `as_saved` gives each tensor its saved dtype."""
+    files, state = _files(folder), model.state_dict(keep_vars=True)
     if empty := [name for name, tensor in state.items() if tensor.is_meta]:
         raise ValueError(f"the model must be in memory, but {empty[0]} is on the meta device")
-    # Tied weights are saved under just one of their names, and some families save under older names.
-    owners = {id(tensor): name for name, tensor in state.items()}
-    saved_as = revert_weight_conversion(model, dict(state)) | state
-    names = {key: owners[id(tensor)] for key, tensor in saved_as.items() if id(tensor) in owners}
-    shapes: dict[str, list[int]] = {}
-    for file in files:
-        with safe_open(file, "pt") as saved:
-            shapes |= {key: saved.get_slice(key).get_shape() for key in saved.keys()}  # noqa: SIM118
-    faults = [f"it lacks {name}" for name in sorted(set(owners.values()) - {names.get(key) for key in shapes})]
-    for key, shape in shapes.items():
-        if key not in names:
-            faults.append(f"the model has no {key}")
-        elif shape != (wanted := list(state[names[key]].shape)):
-            faults.append(f"its {key} is {shape} and not {wanted}")
+    found, left = own_names(model, {key: torch.empty(shape, device="meta") for key, shape in _shapes(files).items()})
+    filled = {id(state[name]) for name in found if name in state}  # tied weights are saved under just one name
+    faults = [*faults, *(f"it lacks {name}" for name, tensor in sorted(state.items()) if id(tensor) not in filled)]
+    for name, tensor in (found | left).items():
+        if name not in state:
+            faults.append(f"the model has no {name}")
+        elif tensor.shape != state[name].shape:
+            faults.append(f"its {name} is {list(tensor.shape)} and not {list(state[name].shape)}")
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise ValueError(
             f"{folder} does not fit this model, which must be upcycled as the saved one was: "
             f"{'; '.join(faults[:3])}{more}"
         )
+    for shard in _shards(model, files):
+        for name, tensor in shard.items() if as_saved else ():
+            if isinstance(state[name], torch.nn.Parameter):
+                state[name].data = state[name].data.to(tensor.dtype)
+        model.load_state_dict(shard, strict=False)
+
+
+def _shards(model: PreTrainedModel, files: list[Path]) -> Iterator[State]:
+    left = State()
     for file in files:
-        model.load_state_dict({names[key]: tensor for key, tensor in load_file(file).items()}, strict=False)
-    return model
+        found, left = own_names(model, left | load_file(file))
+        yield found
+
+
+def _shapes(files: list[Path]) -> dict[str, list[int]]:
+    shapes = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as saved:
+                shapes |= {key: saved.get_slice(key).get_shape() for key in saved.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged: {error}") from error
+    return shapes
 
 
 def _files(folder: Path) -> list[Path]:

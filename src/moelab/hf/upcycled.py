@@ -27,13 +27,14 @@ class Call:
     """One call of the model. Gradient checkpointing keeps it, as a keyword argument of the blocks.
 
     Attributes:
-        mask, token_ids: [B, L], where the call gave them.
+        mask, token_ids, position_ids: [B, L], where the call gave them.
         losses: of the layers that have run. None once the call has returned, so a recomputation adds nothing.
     """
 
     def __init__(self) -> None:
         self.mask: Tensor | None = None
         self.token_ids: Tensor | None = None
+        self.position_ids: Tensor | None = None
         self.losses: list[Tensor] | None = []
         self.wants_gradients = torch.is_grad_enabled()
 
@@ -106,7 +107,7 @@ class Forward:
         self.calls.running = call = outer or Call()
         try:
             if self.decoder:
-                call.mask, call.token_ids = _tokens(arguments)
+                call.mask, call.token_ids, call.position_ids = _tokens(arguments)
                 if call.wants_gradients and self.names[-1] == "kwargs":
                     kwargs[_KEYWORD] = call
             output, losses = self.inner(*args, **kwargs), call.losses
@@ -126,20 +127,29 @@ def _takes_keywords(module: nn.Module) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(module.forward).parameters.values())
 
 
-def _tokens(arguments: Mapping[str, Any]) -> tuple[Tensor | None, Tensor | None]:
+def _tokens(arguments: Mapping[str, Any]) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     cache = cache_among(arguments.values())
     past = 0 if cache is None or arguments.get("attention_mask") is None else int(cache.get_seq_length())
-    batch = shown_batch(arguments, past)
-    return (None, None) if batch is None else (batch.mask, batch.tokens)
+    if (batch := shown_batch(arguments, past)) is None:
+        return None, None, None
+    positions: Any = arguments.get("position_ids")
+    if isinstance(positions, Tensor) and positions.dim() == 3:  # a model that sees images has the text's first
+        positions = positions[0]
+    fits = isinstance(positions, Tensor) and positions.dim() == 2 and positions.shape[1] == batch.shape[1] > 1
+    return batch.mask, batch.tokens, positions.long().expand(batch.shape) if fits else None
 
 
 class UpcycledMLP(nn.Module):
-    """`moe`, and then the dropout that the dense MLP had."""
+    """`moe`, and then the dropout that the dense MLP had. The `recipe` that made it is saved with the model."""
+
+    recipe: Any = None
+    _packs = False
 
     def __init__(self, moe: MoE, dropout: float, calls: Calls, name: str) -> None:
         super().__init__()
         self.moe, self.dropout = moe, nn.Dropout(dropout) if dropout else nn.Identity()
         self._calls, self._name, self._hashes = calls, name, takes(moe.gate, "token_ids")
+        self._packs = takes(moe.gate, "position_ids")
 
     def install(self, block: nn.Module) -> None:
         """A block passes its keywords on to its attention. A recomputation may skip the block's own hooks."""
@@ -156,13 +166,15 @@ class UpcycledMLP(nn.Module):
                 "an upcycled layer without its mask; turn it off"
             )
         call = call or Call()
-        if call.wants_gradients and self.training and not torch.is_grad_enabled():
+        # Unlike a model's own `no_grad`, an autograd function turns off forward mode too.
+        if call.wants_gradients and self.training and not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()):
             raise NotImplementedError(
                 "reentrant checkpointing would cut the gates' losses from their gradients; "
                 "enable it with use_reentrant=False"
             )
         token_ids = _beside(x, call.token_ids) if self._hashes else None
-        y, aux_loss, _ = self.moe(x, _beside(x, call.mask), token_ids=token_ids)
+        positions = _beside(x, call.position_ids) if self._packs else None
+        y, aux_loss, _ = self.moe(x, _beside(x, call.mask), token_ids=token_ids, position_ids=positions)
         if call.losses is not None:
             call.losses.append(aux_loss)
         return self.dropout(y)

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from moelab.checks import check_count
 from moelab.gates.properties import takes
 from moelab.hf.aux_loss import hide_from_predictions
+from moelab.hf.changes import recipe_of
 from moelab.hf.dense import read_dense
 from moelab.hf.upcycled import Calls, Forward, UpcycledMLP
 from moelab.layers.experts import PARAMETERS
@@ -42,13 +43,18 @@ def upcycle(
         layers: the numbers of the blocks to change. By default, all.
         options: those of `MoE` and of the preset, but for `activation` and `bias`. Shared experts start at output 0.
     """
+    layers = list(layers) if isinstance(layers, Iterable) else layers
     blocks, calls = _blocks(model, layers), Calls(model)
     if fixed := {"activation", "bias"} & set(options):
         raise TypeError(f"{min(fixed)} is read from the model, and cannot be given")
     mlps = [_upcycled(name, block.mlp, calls, num_experts, gate, top_k, options) for name, block in blocks.items()]
     if change := _change(mlps[0].moe):
         warnings.warn(f"upcycling with this gate changes the model's outputs: {change}", stacklevel=2)
+    chosen = None if len(blocks) == len(_blocks(model, None)) else sorted(set(layers or ()))
+    arguments = {"num_experts": num_experts, "gate": gate, "top_k": top_k, "layers": chosen, **options}
+    recipe = recipe_of(arguments, mlps[0].moe.gate)
     for mlp, block in zip(mlps, blocks.values(), strict=True):
+        mlp.recipe = recipe
         mlp.install(block)
     Forward(decoder := model.get_decoder(), calls, decoder=True).install()
     if model is not decoder:

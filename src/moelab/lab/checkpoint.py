@@ -1,40 +1,61 @@
 """Saving a run in progress, and taking it up again."""
 
+import io
 import pickle
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.serialization import config as serialization
 
 from moelab.lab.config import Config
+from moelab.lab.corpus import Corpus
 from moelab.lab.step import Stepper
-from moelab.storage import atomic, check_format, stamp
+from moelab.storage import atomic, check_format, is_whole, stamp
 
 
 def save(path: Path, run: dict[str, Any], step: int, state: dict[str, Any]) -> None:
+    content = io.BytesIO()  # writing to a file, `torch.save` would hide why it failed
+    with serialization.patch("save.compute_crc32", True):
+        torch.save(stamp("checkpoint", {"run": run, "step": step, **state}), content)
     with atomic(path) as scratch:
-        torch.save(stamp("checkpoint", {"run": run, "step": step, **state}), scratch)
+        scratch.write_bytes(content.getbuffer())
 
 
 def load(path: Path) -> dict[str, Any]:
+    refusal = ValueError(f"{path} is damaged or is not a moelab checkpoint; move it away to start again")
     with path.open("rb") as file:
+        if not is_whole(file):
+            raise refusal
+        file.seek(0)
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
-            raise ValueError(f"{path} is damaged or is not a moelab checkpoint; move it away to start again") from error
+            raise refusal from error
     return check_format("checkpoint", content, path)
+
+
+def identity(config: Config, corpus: Corpus) -> dict[str, Any]:
+    """The keys of a run's record that say which run it is."""
+    text = {"name": corpus.name, "fingerprint": corpus.fingerprint, "vocab_size": corpus.vocab_size}
+    return {"config": config.to_json(), "gate_code": config.gate_code(), "corpus": text}
+
+
+def require_same_run(path: Path, saved: dict[str, Any], run: dict[str, Any]) -> None:
+    """`saved`, the record in `path`, must have the `identity` of `run`."""
+    # Through Config, so that a field newer than the file takes its default.
+    before = Config.from_json(saved["config"]).to_json() | {"corpus": saved["corpus"]["fingerprint"]}
+    now = run["config"] | {"corpus": run["corpus"]["fingerprint"]}
+    before["the gate's code"], now["the gate's code"] = saved.get("gate_code"), run["gate_code"]
+    if changes := [f"{name} was {before[name]!r} and is {now[name]!r}" for name in now if before[name] != now[name]]:
+        raise ValueError(f"{path} belongs to another run ({'; '.join(changes)}); choose another folder")
 
 
 def resume(path: Path, run: dict[str, Any], stepper: Stepper) -> int:
     """Put the checkpoint's state into `run` and `stepper`, and return the number of steps it has taken."""
     saved = load(path)
-    # Through Config, so that a field newer than the checkpoint takes its default.
-    before = Config.from_json(saved["run"]["config"]).to_json() | {"corpus": saved["run"]["corpus"]["fingerprint"]}
-    now = run["config"] | {"corpus": run["corpus"]["fingerprint"]}
-    before["the gate's code"], now["the gate's code"] = saved["run"].get("gate_code"), run["gate_code"]
-    if changes := [f"{name} was {before[name]!r} and is {now[name]!r}" for name in now if before[name] != now[name]]:
-        raise ValueError(f"{path} belongs to another run ({'; '.join(changes)}); choose another folder")
+    require_same_run(path, saved["run"], run)
     made_by = saved["run"]["environment"]
     if changes := [
         name for name in ("code", "torch", "device", "backend") if made_by[name] != run["environment"][name]

@@ -1,6 +1,7 @@
 """Many runs over paired seeds. Each is saved as it ends, so a killed sweep resumes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.devices import find_device
 from moelab.lab.factories import is_preset
+from moelab.lab.memory import check_fits
 from moelab.lab.provenance import result_key
 from moelab.lab.train import train
-from moelab.storage import load_json, save_json
+from moelab.storage import load_json, save_json, sole_writer
 
 Runs = dict[str, list[dict[str, Any]]]
 
@@ -42,6 +44,8 @@ def sweep(
     if not arms or not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"a sweep needs arms and distinct seeds, got arms {list(arms)} and seeds {seeds}")
     configs = [replace(config, seed=seed) for config in arms.values() for seed in seeds]
+    for config in arms.values():
+        check_fits(config, corpus.vocab_size, device)
     own = [config for config in arms.values() if not is_preset(config.gate)]
     for config in own:
         config.build_gate()  # so that a sweep fails before its first run, not at its last
@@ -59,12 +63,13 @@ def sweep(
 
 def _run(config: Config, corpus: Corpus, folder: Path, device: torch.device, schemes: Sequence[str]) -> dict[str, Any]:
     path = folder / f"{run_key(config, corpus, device, schemes)}.json"
-    if path.exists():
-        return load_json("run", path)
-    checkpoint = path.with_suffix(".pt")
-    run = train(config, corpus, device=device, checkpoint=checkpoint, keep_model=False, progress=False, schemes=schemes)
-    run = save_json("run", run, path)
-    checkpoint.unlink(missing_ok=True)
+    with nullcontext() if path.exists() else sole_writer(path, wait=True):  # another sweep may be making this very run
+        if path.exists():
+            return load_json("run", path)
+        checkpoint = path.with_suffix(".pt")
+        options: dict[str, Any] = {"keep_model": False, "progress": False, "schemes": schemes}
+        run = save_json("run", train(config, corpus, device=device, checkpoint=checkpoint, **options), path)
+        checkpoint.unlink(missing_ok=True)
     return run
 
 

@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
+from moelab.gates.ranks import this_rank
 from moelab.lab import checkpoint as checkpoints
 from moelab.lab.batches import training_windows
 from moelab.lab.config import Config
@@ -16,10 +18,12 @@ from moelab.lab.corpus import Corpus
 from moelab.lab.counts import count
 from moelab.lab.devices import find_device, selected
 from moelab.lab.evaluate import evaluate
+from moelab.lab.memory import check_fits
 from moelab.lab.model import LanguageModel
 from moelab.lab.provenance import describe
 from moelab.lab.quantization import check_schemes, evaluate_quantized
 from moelab.lab.step import Stepper
+from moelab.storage import sole_writer
 
 _RECORDS = 40  # points in a run's history, after the first step's
 Watch = Callable[[int, LanguageModel], None]
@@ -57,19 +61,20 @@ def train(
     """
     check_schemes(schemes, config, find_device(device))
     device, path = find_device(device), None if checkpoint is None else Path(checkpoint)
+    rank, ranks = (0, 1) if expert_ranks is None else this_rank()
+    check_fits(config, corpus.vocab_size, device, ranks)
     windows, held_out = training_windows(corpus, config), corpus.windows("held_out", config.context)
-    gate_code = config.gate_code()
+    identity = checkpoints.identity(config, corpus)
     model = LanguageModel(config, corpus.vocab_size).to(device)
     run: dict[str, Any] = {
-        "config": config.to_json(),
-        "gate_code": gate_code,
-        "corpus": {"name": corpus.name, "fingerprint": corpus.fingerprint, "vocab_size": corpus.vocab_size},
+        **identity,
         "environment": describe(device, config.backend),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "history": [],
         "step_ms": [],
     }
-    with selected(device), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    claim = sole_writer(path) if path and rank == 0 else nullcontext()
+    with claim, selected(device), torch.random.fork_rng([device] if device.type == "cuda" else []):
         if expert_ranks is None:
             stepper = Stepper(config, model, windows, device)
         else:

@@ -1,5 +1,6 @@
 """Decisions that wait on their device until there are enough for a part, and then become its rows."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,7 +29,8 @@ class Pending:
 
     def __init__(self, rank: int) -> None:
         self.rank, self.routes = rank, 0
-        self._layers: dict[int, list[_Entry]] = defaultdict(list)
+        self._entries: list[_Entry] = []
+        self._lock = threading.Lock()
 
     def add(self, visit: Visit, choices: Choices, step: int, sequences: np.ndarray, domains: Sequence[str]) -> None:
         """`sequences` and `domains` are [B]. The choices are copied, as the model may write over them."""
@@ -36,15 +38,30 @@ class Pending:
         copies = (
             None if x is None else x.detach().to(dtype, copy=True) for x, dtype in zip(choices, dtypes, strict=True)
         )
-        self._layers[visit.layer].append(_Entry(visit, Choices._make(copies), step, sequences, domains))
-        self.routes += max(choices.experts.numel(), _LEAST_ROUTES)
+        entry = _Entry(visit, Choices._make(copies), step, sequences, domains)
+        with self._lock:
+            self._entries.append(entry)
+            self.routes += _routes(entry)
 
-    def tables(self) -> list[pa.Table]:
-        """The rows of the real tokens that are kept, a table for each layer."""
-        for device in {entry.visit.device for entries in self._layers.values() for entry in entries}:
+    def take(self, whole: int = 0) -> list[pa.Table]:
+        """The rows of the real tokens, a table for each layer. The last call stays until it has `whole` layers."""
+        with self._lock:
+            entries = self._entries
+            last = [entry for entry in entries if entry.visit.call == entries[-1].visit.call]
+            self._entries = last if len(last) < whole else []
+            self.routes = sum(map(_routes, self._entries))
+            entries = entries[: len(entries) - len(self._entries)]
+        for device in {entry.visit.device for entry in entries}:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # the calls may have run on other streams
-        return [_table(entries, self.rank) for _, entries in sorted(self._layers.items())]
+        layers = defaultdict(list)
+        for entry in entries:
+            layers[entry.visit.layer].append(entry)
+        return [_table(own, self.rank) for _, own in sorted(layers.items())]
+
+
+def _routes(entry: _Entry) -> int:
+    return max(entry.choices.experts.numel(), _LEAST_ROUTES)
 
 
 def _table(entries: list[_Entry], rank: int) -> pa.Table:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from moelab.checks import check_choice, check_count
 from moelab.traces.format import LABELS, Layer
 from moelab.traces.parts import Part, find_parts
-from moelab.traces.rows import Rows, from_arrow
+from moelab.traces.rows import Rows, from_arrow, joined
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -96,7 +96,7 @@ class Trace:
 
     def read(self) -> Rows:
         """All of `batches` at once."""
-        return from_arrow(list(self._tables()))
+        return joined(self.batches(), len(self))
 
     def __len__(self) -> int:
         if self._wanted:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import threading
 import time
 import warnings
 from collections.abc import Iterable
@@ -13,10 +14,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from moelab.checks import check_choice, check_count, check_ids, check_tensor
+from moelab.gates.ranks import this_rank
 from moelab.traces.calls import Batch, Choices, Visit
 from moelab.traces.following import Follower
 from moelab.traces.format import PHASES
@@ -25,6 +26,7 @@ from moelab.traces.pending import Pending
 from moelab.traces.reading import Trace
 
 PART_ROUTES = 2**21
+PART_SECONDS = 3.0  # the most that a kill can lose
 
 
 class Recorder:
@@ -47,6 +49,8 @@ class Recorder:
         self._domain: str | list[str] = ""
         self._phase: str | None = None
         self._last: Visit | None = None
+        self._writing = threading.Lock()
+        self._failure: Exception | None = None  # the timer's
 
     def __enter__(self) -> Self:
         with ExitStack() as hooks:
@@ -54,6 +58,11 @@ class Recorder:
             for module in self._follower.numbers:
                 self._follower.watch(hooks, module, self._see)
             self._writer = PartWriter(self.path, self._follower.layers, self._rank, self._ranks)
+            stop = threading.Event()
+            timer = threading.Thread(target=self._write_until, args=[stop], daemon=True)
+            timer.start()
+            hooks.callback(timer.join)
+            hooks.callback(stop.set)
             self._hooks = hooks.pop_all()
         return self
 
@@ -114,6 +123,8 @@ class Recorder:
         self._follower.given |= {name: value.clone() for name, value in given.items() if value is not None}
 
     def _see(self, visit: Visit, choices: Choices) -> None:
+        if self._failure:
+            raise self._failure
         last = self._last
         if last is not None and last.call != visit.call:
             if self._pending.routes >= self._part_routes:
@@ -137,10 +148,22 @@ class Recorder:
             raise ValueError(f"the label has {len(self._domain)} domains, but the call has {size} sequences")
         return [domain for domain in self._domain for _ in range(batch.copies)]
 
-    def _write(self, end: str | None = None) -> None:
+    def _write(self, end: str | None = None, *, whole_calls: bool = False) -> None:
         assert self._writer is not None
-        self._writer.write(self._pending.tables(), end)
-        self._pending = Pending(self._rank)
+        if self._failure:  # a later part would hide the gap
+            raise self._failure
+        with self._writing:
+            tables = self._pending.take(len(self._follower.layers) if whole_calls else 0)
+            if tables or end:
+                self._writer.write(tables, end)
+
+    def _write_until(self, stop: threading.Event) -> None:
+        """On a thread, since the calls may cease long before the process is killed."""
+        try:
+            while not stop.wait(PART_SECONDS):
+                self._write(whole_calls=True)
+        except Exception as error:
+            self._failure = error
 
 
 def record(model: nn.Module, path: str | os.PathLike[str] | None = None, *, part_routes: int = PART_ROUTES) -> Recorder:
@@ -148,14 +171,10 @@ def record(model: nn.Module, path: str | os.PathLike[str] | None = None, *, part
 
     Args:
         path: a folder that holds no trace yet; by default a new one in runs/traces. Ranks may share one.
-        part_routes: a part is written between two calls once so many slots wait, at 8 to 12 bytes each.
+        part_routes: a part is written between two calls once so many slots wait, at 8 to 12 bytes each;
+            and in any case every three seconds.
     """
     return Recorder(Follower(model), path, part_routes)
-
-
-def this_rank() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def _carry_on(last: Visit, visit: Visit) -> None:

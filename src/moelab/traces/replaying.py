@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moelab.gates.ranks import this_rank
 from moelab.traces.calls import Choices, Visit
 from moelab.traces.following import Follower
 from moelab.traces.hooks import intercepts_saving, recomputing
 from moelab.traces.reading import Trace, load
-from moelab.traces.recording import this_rank
 from moelab.traces.rows import Rows
 
 

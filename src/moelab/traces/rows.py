@@ -1,6 +1,6 @@
 """Rows of a trace as arrays, and their way to and from Arrow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -71,6 +71,22 @@ def from_arrow(tables: Sequence[pa.Table]) -> Rows:
     columns["chosen"] = columns["experts"] if same else pc.coalesce(chosen, columns["experts"])
     arrays = {name: _padded(columns.pop(name), fill) for name, fill in _EMPTY_SLOT.items()}
     return Rows(**arrays, **{name: _array(column) for name, column in columns.items()})
+
+
+def joined(batches: Iterable[Rows], count: int) -> Rows:
+    """The `count` rows of `batches` in one. Each is copied to its place as it comes, so only one is held besides."""
+    columns, start = {}, 0
+    for name, empty in vars(from_arrow([])).items():
+        columns[name] = np.zeros((count, *empty.shape[1:]), empty.dtype)
+    for rows in batches:
+        for name, part in vars(rows).items():
+            column = columns[name].astype(np.promote_types(columns[name].dtype, part.dtype), copy=False)  # longer text
+            if part.ndim == 2 and (more := part.shape[1] - column.shape[1]) > 0:
+                column = np.pad(column, [(0, 0), (0, more)], constant_values=_EMPTY_SLOT[name])
+            column[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
+            columns[name] = column
+        start += len(rows)
+    return Rows(**columns)
 
 
 def _array(column: pa.Array) -> np.ndarray:

@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from moelab.lab.corpus import bpe
 from moelab.lab.corpus.split import Document, Stretch, split
-from moelab.storage import atomic
+from moelab.storage import atomic, sha256
 
 SPLITS = ("train", "held_out")
 PIECE = 2**14  # bytes encoded at a time
@@ -102,10 +102,10 @@ class Corpus:
 
 
 def reopen(name: str, vocab_size: int, folder: Path) -> Corpus | None:
-    """The corpus in `folder`, or None unless all of it is there."""
-    with suppress(FileNotFoundError, ValueError):
+    """The corpus in `folder`, or None unless all of it is there, undamaged."""
+    with suppress(FileNotFoundError, ValueError, KeyError):
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        if manifest["sizes"] == _sizes(folder):
+        if manifest["fingerprint"] == _fingerprint(folder):
             return Corpus(name, manifest["fingerprint"], vocab_size, folder)
     return None
 
@@ -119,20 +119,14 @@ def prepare(name: str, vocab_size: int, folder: Path, documents: Iterable[Docume
         stretches = dict(zip(SPLITS, split(documents, train, held_out), strict=True))
         merges = bpe.learn(_sample(train), vocab_size) if vocab_size > 256 else []
         encode = bpe.encoder(merges) if merges else memoryview
-        digests = b""
         for side, text in zip(SPLITS, (train, held_out), strict=True):
-            digest = hashlib.sha256()
             with atomic(folder / f"{side}.bin") as scratch, scratch.open("wb") as file:
                 for piece in _pieces(text):
-                    ids = np.asarray(encode(piece), _dtype(vocab_size)).tobytes()
-                    file.write(ids)
-                    digest.update(ids)
-            digests += digest.digest()
+                    file.write(np.asarray(encode(piece), _dtype(vocab_size)).tobytes())
             stretches[side] = _in_tokens(stretches[side], folder / f"{side}.bin", _dtype(vocab_size), merges)
-    fingerprint = hashlib.sha256(digests).hexdigest()
+    fingerprint = _fingerprint(folder)
     # Written last: the manifest is what says that the folder is whole.
-    manifest: dict[str, Any] = {"name": name, "fingerprint": fingerprint, "sizes": _sizes(folder), "merges": merges}
-    manifest["stretches"] = stretches
+    manifest = {"name": name, "fingerprint": fingerprint, "merges": merges, "stretches": stretches}
     with atomic(folder / "manifest.json") as scratch:
         scratch.write_text(json.dumps(manifest))
     return Corpus(name, fingerprint, vocab_size, folder)
@@ -153,8 +147,8 @@ def _dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
-def _sizes(folder: Path) -> list[int]:
-    return [(folder / f"{side}.bin").stat().st_size for side in SPLITS]
+def _fingerprint(folder: Path) -> str:
+    return hashlib.sha256(b"".join(bytes.fromhex(sha256(folder / f"{side}.bin")) for side in SPLITS)).hexdigest()
 
 
 def _pieces(text: BinaryIO) -> Iterator[bytes]:

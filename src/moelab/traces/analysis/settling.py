@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from moelab.traces.analysis.chunks import check_trace, chunks, first_choices, members
 from moelab.traces.reading import Trace
 from moelab.traces.rows import Rows
+
+_ADVICE = "run one fixed batch at every step, and select only its rows"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,23 +39,21 @@ def saturation(*traces: Trace, top_1: bool = False) -> Saturation:
     Choices are those before capacity; with `top_1`, the expert that served a token with the largest weight.
     """
     steps = _by_step(traces)
-    last = max(steps)
-    found = torch.from_numpy(np.array([_compare(own, steps[last], step, last, top_1) for step, own in steps.items()]))
-    return Saturation(tuple(steps), *found.unbind(2))
+    found = np.stack([_of_layer(traces, steps, number, top_1) for number in range(len(traces[0].layers))], 1)
+    return Saturation(tuple(steps), *torch.from_numpy(found).unbind(2))
 
 
 def _by_step(traces: Sequence[Trace]) -> dict[int, Trace]:
+    """The trace that has rows of each step."""
     steps: dict[int, Trace] = {}
     for trace in traces:
         check_trace(trace)
         if [layer[1:] for layer in trace.layers] != [layer[1:] for layer in traces[0].layers]:
             raise ValueError(f"{traces[0].path} and {trace.path} differ in their layers or numbers of experts")
-        for step in trace.steps:
-            if next((own := trace.select(step=step)).batches(), None) is None:
-                continue
+        for step in sorted({step for step, _ in _stretches(trace)}):
             if step in steps:
                 raise ValueError(f"step {step} is in both {steps[step].path} and {trace.path}")
-            steps[step] = own
+            steps[step] = trace
     if len(steps) < 2:
         raise ValueError(
             f"saturation needs two steps or more, got {list(steps)}; name them with recorder.label(step=...)"
@@ -60,38 +61,41 @@ def _by_step(traces: Sequence[Trace]) -> dict[int, Trace]:
     return dict(sorted(steps.items()))
 
 
-def _compare(early: Trace, final: Trace, step: int, last: int, top_1: bool) -> np.ndarray:
-    """[L, 3]: overlap, chance and shuffled."""
-    found = np.full((len(final.layers), 3), np.nan)
-    for number, layer in enumerate(final.layers):
-        size = layer.num_experts + (0 if top_1 else layer.identity_experts)
-        common, by_chance, tokens, loads = 0, 0.0, 0, np.zeros((2, size))
-        where = f"in layer {number}, steps {step} and {last}"
-        for pair in _paired(early.select(layer=number), final.select(layer=number), where):
-            then, now = (members(first_choices(rows) if top_1 else rows.chosen, size) for rows in pair)
-            common += int(np.count_nonzero(then & now))
-            by_chance += then.sum(1) @ now.sum(1) / size
-            tokens += len(now)
-            loads += then.sum(0), now.sum(0)
-        if choices := loads[1].sum():
-            found[number] = common / choices, by_chance / choices, loads[0] @ loads[1] / tokens / choices
-    return found
+def _stretches(trace: Trace) -> Iterator[tuple[int, Rows]]:
+    """(step, rows) in the order of recording, without the rows that have no step."""
+    for _, rows in chunks(trace):
+        edges = np.flatnonzero(np.diff(rows.step, prepend=-2, append=-2)).tolist()
+        yield from ((int(rows.step[a]), rows[a:b]) for a, b in pairwise(edges) if rows.step[a] >= 0)
 
 
-def _paired(one: Trace, other: Trace, where: str) -> Iterator[tuple[Rows, Rows]]:
-    """Rows of the same tokens, wherever the batches and parts of each were cut."""
-    advice = "run one fixed batch at every step, and select only its rows"
-    lefts, rights = ((rows for _, rows in chunks(trace)) for trace in (one, other))
-    left, right = next(lefts, None), next(rights, None)
-    while left and right:
-        count = min(len(left), len(right))
-        then, now = left[:count], right[:count]
-        if min(then.token.min(), now.token.min()) < 0:
-            raise ValueError(f"{where} cannot be matched without token ids; give them with recorder.label(tokens=...)")
-        if len(odd := np.flatnonzero((then.token != now.token) | (then.position != now.position))):
-            seen = " and ".join(f"id {rows.token[odd[0]]} at position {rows.position[odd[0]]}" for rows in (then, now))
-            raise ValueError(f"{where} saw different tokens, {seen}; {advice}")
-        yield then, now
-        left, right = left[count:] or next(lefts, None), right[count:] or next(rights, None)
-    if left or right:
-        raise ValueError(f"{where} saw different numbers of tokens; {advice}")
+def _of_layer(traces: Sequence[Trace], steps: dict[int, Trace], number: int, top_1: bool) -> np.ndarray:
+    """[S, 3]: overlap, chance and shuffled. It holds the layer's last step, and reads the others once."""
+    layer, last = traces[0].layers[number], max(steps)
+    size = layer.num_experts + (0 if top_1 else layer.identity_experts)
+    final, places = steps[last].select(layer=number, step=last).read(), {step: n for n, step in enumerate(steps)}
+    seen, sums, loads = dict.fromkeys(steps, 0), np.zeros((len(steps), 2)), np.zeros((len(steps), size))
+    where = f"in layer {number}, steps {{}} and {last}"
+    for trace in traces:
+        for step, rows in _stretches(trace.select(layer=number)):
+            pair = rows, final[seen[step] : seen[step] + len(rows)]
+            _require_same_tokens(*pair, where.format(step))
+            then, now = (members(first_choices(each) if top_1 else each.chosen, size) for each in pair)
+            sums[places[step]] += np.count_nonzero(then & now), then.sum(1) @ now.sum(1) / size
+            loads[places[step]] += then.sum(0)
+            seen[step] += len(rows)
+    if short := [step for step in steps if seen[step] != len(final)]:
+        raise ValueError(f"{where.format(short[0])} saw different numbers of tokens; {_ADVICE}")
+    if not (choices := loads[-1].sum()):
+        return np.full((len(steps), 3), np.nan)
+    return np.column_stack([sums, loads @ loads[-1] / len(final)]) / choices
+
+
+def _require_same_tokens(then: Rows, now: Rows, where: str) -> None:
+    count = len(now)
+    if count and min(then.token.min(), now.token.min()) < 0:
+        raise ValueError(f"{where} cannot be matched without token ids; give them with recorder.label(tokens=...)")
+    if len(odd := np.flatnonzero((then.token[:count] != now.token) | (then.position[:count] != now.position))):
+        seen = " and ".join(f"id {rows.token[odd[0]]} at position {rows.position[odd[0]]}" for rows in (then, now))
+        raise ValueError(f"{where} saw different tokens, {seen}; {_ADVICE}")
+    if len(then) != count:
+        raise ValueError(f"{where} saw different numbers of tokens; {_ADVICE}")

@@ -1,0 +1,65 @@
+"""What an adapter needs beside it. Upcycling draws the routers at random, and PEFT saves only what it trains."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from moelab.hf.changes import mismatches
+from moelab.storage import atomic
+
+FROZEN = "moelab.safetensors"
+_SAMPLED = 256  # values of each of the experts' tensors, which the base model supplies
+_WRAPPERS = "base_layer", "original_module"
+
+
+def _frozen(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The upcycled layers' own entries of `state`, by their names without PEFT."""
+    found = {}
+    for key, tensor in state.items():
+        parts = [part for part in key.removeprefix("base_model.model.").split(".") if part not in _WRAPPERS]
+        if "moe" in parts and model.peft_config.keys().isdisjoint(parts) and parts[-1] != "_extra_state":
+            found[".".join(parts)] = tensor
+    return found
+
+
+def _sampled(name: str, tensor: Tensor) -> Tensor:
+    return tensor.flatten()[-_SAMPLED:] if ".moe.experts." in name else tensor
+
+
+def save_frozen(model: nn.Module, state: Mapping[str, Tensor] | None, folder: Path) -> None:
+    """`state` is the whole model's, where Trainer has gathered it."""
+    tensors = _frozen(model, state or {}) or _frozen(model, model.state_dict())
+    held = {name: _sampled(name, tensor).cpu().clone() for name, tensor in tensors.items() if _is_here(tensor)}
+    with atomic(folder / FROZEN) as scratch:
+        save_file(held, scratch)
+
+
+def _is_here(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.is_meta and tensor.numel() > 0
+
+
+@torch.no_grad()
+def restore_frozen(model: Any, record: Mapping[str, Any], folder: Path) -> None:
+    """Give `model` the routers and shared experts with which the adapter in `folder` was trained."""
+    own, saved = _frozen(model, model.state_dict()), load_file(folder / FROZEN)
+    faults = mismatches(record, model) + [f"the model has no {name}" for name in saved if name not in own]
+    drawn = {name: saved[name] for name in saved if name in own and ".moe.experts." not in name and _is_here(own[name])}
+    faults += [f"its {name} is {list(new.shape)}" for name, new in drawn.items() if new.shape != own[name].shape]
+    if faults:
+        raise ValueError(f"the adapter in {folder} does not fit this model: {faults[0]}")
+    if len(model.peft_config) > 1 and not all(torch.equal(new.to(own[name]), own[name]) for name, new in drawn.items()):
+        raise ValueError(f"the adapter in {folder} was trained with other routers than this model's adapters were")
+    for name, new in drawn.items():
+        own[name].copy_(new)
+
+
+def has_its_base(model: nn.Module, folder: Path) -> bool:
+    """Whether the layers of `model`, which has the adapter in `folder`, are those that it was trained on."""
+    own, saved = _frozen(model, model.state_dict()), load_file(folder / FROZEN)
+    return own.keys() == saved.keys() and all(
+        torch.equal(_sampled(name, own[name]).to(tensor).float(), tensor.float()) for name, tensor in saved.items()
+    )

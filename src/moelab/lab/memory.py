@@ -1,0 +1,36 @@
+"""Refusing a job that cannot fit, before anything is built. The estimates are low, so none that fits is refused."""
+
+import psutil
+import torch
+
+from moelab.checks import check_count
+from moelab.kernels.activations import find_activation
+from moelab.lab.config import Config
+from moelab.lab.devices import compute_dtype
+
+_BLOCK_OBJECTS = 2**15  # bytes of Python objects in a block, however narrow
+
+
+def require_memory(what: str, needed: int, device: torch.device) -> None:
+    on_gpu = device.type == "cuda"
+    total = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    if needed > total:
+        raise ValueError(f"{what} needs at least {needed // 2**30:,} GiB, but {device} has {total / 2**30:.0f} GiB")
+
+
+def check_fits(config: Config, vocab_size: int, device: torch.device, ranks: int = 1) -> None:
+    """Whether one of `ranks` processes can build the model and take a step."""
+    check_count("hidden_dim", config.hidden_dim)
+    check_count("shared_experts", config.shared_experts, minimum=0)
+    dim, layers, pre = config.dim, config.layers, find_activation(config.activation).parts * config.hidden_dim
+    routed = 1 if config.dense else config.num_experts
+    parameters = layers * (4 * dim + (routed + config.shared_experts) * (pre + config.hidden_dim)) * dim
+    parameters += (2 * vocab_size + config.context) * dim
+    tokens = config.batch // config.accumulation * config.context // ranks
+    kept = layers * ((8 * dim + pre) * compute_dtype(device).itemsize + 8 * routed) + 8 * vocab_size  # for each token
+    # A weight and AdamW's two moments stand beside first the activations, and then the gradients.
+    step = 12 * parameters // ranks + max(tokens * kept + 4 * config.context**2, 4 * parameters // ranks)
+    sizes = ("layers", "dim", "hidden_dim", "num_experts", "batch", "context")
+    what = f"training with {', '.join(f'{name}={getattr(config, name)}' for name in sizes)}"
+    require_memory(what, step + 8 * config.batch * config.context, device)
+    require_memory(what, 4 * parameters + layers * _BLOCK_OBJECTS, torch.device("cpu"))  # where the model is built
