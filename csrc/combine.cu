@@ -1,5 +1,5 @@
 // The low-latency combine. A slot holds rows [E, M]: each result goes to the place of its expert and token, and the
-// token's own rank weighs and adds them.
+// token's own rank weighs and adds them. Stamps [E, M] follow, which tell this round's rows from stale ones.
 #include "rows.cuh"
 #include "signals.cuh"
 
@@ -12,14 +12,23 @@ __device__ int64_t result_row(int64_t expert, int token, int max_tokens, int byt
   return (expert * max_tokens + token) * whole_lines(bytes);
 }
 
+__device__ uint64_t& stamp(char* slot, int num_experts, int64_t expert, int token, int max_tokens, int bytes) {
+  return reinterpret_cast<uint64_t*>(slot + result_row(num_experts, 0, max_tokens, bytes))[expert * max_tokens + token];
+}
+
 template <bool kAligned>
 __global__ void send_results_kernel(Link link, Delivery delivery, Rows rows, int pieces) {
   if (link.state->failed) return;
   const unsigned round = link.state->round + 1;
   delivery.for_each_piece(pieces, [&](const Route& route, int piece) {
     const int expert = link.rank * delivery.experts + route.expert;
-    char* to = link.slot(route.sender, round) + result_row(expert, route.token, delivery.max_tokens, rows.bytes);
-    copy_piece<kAligned>(to, rows[route.row], piece, rows.bytes);
+    char* slot = link.slot(route.sender, round);
+    copy_piece<kAligned>(slot + result_row(expert, route.token, delivery.max_tokens, rows.bytes), rows[route.row],
+                         piece, rows.bytes);
+    if (piece == 0 && lane() == 0) {
+      stamp(slot, link.ranks * delivery.experts, expert, route.token, delivery.max_tokens, rows.bytes) =
+          link.mark(round);
+    }
   });
   publish(link, round);
 }
@@ -35,7 +44,7 @@ __global__ void sum_results_kernel(Link link, const int64_t* ids, const float* w
   const unsigned item = grid_warp();
   const int token = item / pieces, at = first_byte(item % pieces, kStride);
   if (token >= y.count) return;
-  const char* slot = link.slot(link.rank, link.state->round);
+  char* slot = link.slot(link.rank, link.state->round);
   const bool failed = link.state->failed;
   float sums[kSize] = {};
   for (int base = 0; base < top_k; base += kAtOnce) {
@@ -62,6 +71,13 @@ __global__ void sum_results_kernel(Link link, const int64_t* ids, const float* w
 #pragma unroll
   for (int j = 0; j < kSize; ++j) rounded.values[j] = static_cast<T>(failed ? NAN : sums[j]);
   store<kAligned>(y[token], at, y.bytes, rounded.bits);
+
+  for (int k = lane(); k < top_k && item % pieces == 0 && !failed; k += kLanes) {
+    const int64_t id = ids[int64_t{token} * top_k + k];
+    const bool arrived = id >= 0 && id < num_experts &&
+                         stamp(slot, num_experts, id, token, max_tokens, y.bytes) == link.mark(link.state->round);
+    assert((id == -1 || arrived) && "combine names an expert to which its token was not dispatched");
+  }
 }
 
 void send_results(Tensor peers, Tensor state, int64_t rank, int64_t slot_bytes, int64_t call, Tensor x, Tensor sources,

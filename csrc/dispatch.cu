@@ -124,6 +124,7 @@ __device__ void send_marks(const Link& link, const Inbox& inbox, const Choices& 
   const int word = item % inbox.words, token = word * kLanes + lane(), base = item / inbox.words * kLanes;
   unsigned chosen = 0, marks = 0;
   for (int k = 0; k < (token < choices.tokens ? choices.top_k : 0); ++k) {
+    assert_expert(choices.ids[int64_t{token} * choices.top_k + k], choices.num_experts);
     const unsigned bit = choices(token, k) - base;
     chosen |= bit < kLanes ? 1u << bit : 0;
   }

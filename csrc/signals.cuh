@@ -46,7 +46,9 @@ struct Link {
     return peers[owner] + whole_lines(2 * ranks * sizeof(uint64_t)) + round % 2 * slot_bytes;
   }
 
-  // It holds the call above the round, and so never needs clearing.
+  // The call above the round. What holds one never needs clearing.
+  __device__ uint64_t mark(unsigned round) const { return uint64_t{call} << 32 | round; }
+
   __device__ auto flag(int owner, int sender, unsigned round) const {
     uint64_t* flags = reinterpret_cast<uint64_t*>(peers[owner]);
     return cuda::atomic_ref<uint64_t, cuda::thread_scope_system>(flags[round % 2 * ranks + sender]);
@@ -62,7 +64,7 @@ __device__ inline void publish(const Link& link, unsigned round) {
   if (!__any_sync(kWholeWarp, last)) return;
   __syncwarp();
   for (int peer = lane(); peer < link.ranks; peer += kLanes) {
-    link.flag(peer, link.rank, round).store(uint64_t{link.call} << 32 | round, cuda::memory_order_release);
+    link.flag(peer, link.rank, round).store(link.mark(round), cuda::memory_order_release);
   }
   if (last) link.state->finished = 0, link.state->round = round;
 }

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,6 +40,13 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def parts_by_size_alone(monkeypatch):
+    """Or the parts of a trace would depend on how fast the test runs."""
+    if recording := sys.modules.get("moelab.traces.recording"):
+        monkeypatch.setattr(recording, "PART_SECONDS", 3600)
 
 
 @pytest.fixture(scope="session")

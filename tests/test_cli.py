@@ -1,10 +1,11 @@
+import re
 import sys
 
 import pytest
 
 from moelab.__main__ import main
 from moelab.kernels.schemes import SCHEMES
-from moelab.storage import load_json
+from moelab.storage import load_json, sole_writer
 
 MINE = """
 import torch
@@ -203,3 +204,31 @@ def test_bad_input_gets_one_line(moelab, line, message):
     status, _ = moelab(line)
     assert message in status
     assert "\n" not in status
+
+
+def test_a_folder_takes_one_run(moelab, text_file, tmp_path):
+    line = f"train --profile smoke --corpus {text_file} --out mine --steps 2"
+    with sole_writer(tmp_path / "mine" / "run.json"):
+        assert "another process is writing" in moelab(line)[0]
+    assert moelab(line)[0] == 0
+    (tmp_path / "mine" / "checkpoint.pt").unlink()
+    assert "run.json belongs to another run (seed was 0 and is 1)" in moelab(f"{line} --seed 1")[0]
+    assert load_json("run", tmp_path / "mine" / "run.json")["config"]["seed"] == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(
+            f"train --profile cpu --set {name}=10000000"
+            for name in ("layers", "dim", "batch", "num_experts", "context")
+        ),
+        "train --profile cpu --set hidden_dim=1000000000",
+        "train --profile cpu --gate faster --set num_experts=1000000000",
+        "compare --profile cpu --gate switch --set layers=1000000",
+        "check-gate topk --num-experts 1000000000",
+        "bench --profile smoke --tokens 10000000000",
+    ],
+)
+def test_an_absurd_size_is_refused_with_the_memory_that_it_needs(moelab, line):
+    assert re.search(r"needs at least [\d,]+ GiB, but cpu has \d+ GiB$", moelab(line)[0])

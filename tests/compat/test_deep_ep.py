@@ -242,7 +242,7 @@ def is_local(ids):
 @case(NORMAL)
 def the_layout_counts_tokens_and_routes(_):
     buffer, size = Buffer(dist.group.WORLD), dist.get_world_size()
-    ids = torch.tensor([[0, 1, 0], [7, -1, 0], [-1, 8, -5]], device=rank_device())
+    ids = torch.tensor([[0, 1, 0], [7, -1, 0], [-1, -1, -1]], device=rank_device())
     per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, E)
     assert (per_rank.dtype, per_expert.dtype, per_node) == (torch.int32, torch.int32, None)
     assert per_rank.tolist() == [2, *[0] * (size - 2), 1]
@@ -353,3 +353,9 @@ def test_the_positional_arguments_are_deepep_s(method):
     _, *parameters = inspect.signature(getattr(Buffer, method)).parameters.values()
     found = [str(each.replace(annotation=each.empty)) for each in parameters if each.kind != each.KEYWORD_ONLY]
     assert found == SIGNATURES[method].split()
+
+
+def test_megatrons_import():
+    from moelab.compat.deep_ep.utils import EventHandle, EventOverlap
+
+    assert (EventHandle, EventOverlap) == (deep_ep.EventHandle, deep_ep.EventOverlap)

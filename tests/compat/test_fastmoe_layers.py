@@ -331,3 +331,20 @@ X, Small = torch.zeros(3, D), partial(fmoe.FMoETransformerMLP, E, D, H)
 def test_bad_input_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_gate_gets_k_by_position_whatever_it_calls_it():
+    class Short(fmoe.NaiveGate):
+        def __init__(self, d_model, num_expert, world_size, k, **options):
+            super().__init__(d_model, num_expert, world_size, top_k=k, **options)
+
+    layer = fmoe.FMoETransformerMLP(num_expert=4, d_model=8, d_hidden=8, gate=Short, top_k=3)
+    assert layer.gate(torch.randn(5, 8))[0].shape == (5, 3)
+
+
+def test_the_smaller_names():
+    weight = torch.tensor([[[2.0]], [[3.0]]])
+    assert fmoe.linear.MOELinear.apply(torch.ones(3, 1), torch.tensor([1, 2]), weight).tolist() == [[2], [3], [3]]
+    assert fmoe.NoisyGate(4, 2, 1).cv_squared(torch.tensor([1, 3])) == 0.5
+    with pytest.raises(RuntimeError, match="not initialised"):
+        fmoe.utils.get_torch_default_comm()

@@ -137,12 +137,12 @@ class Naming(fmoe.FasterGate):
         self.shadow_mask = torch.arange(self.tot_expert) % 3 == 0
 
 
-class WildGate(fmoe.NaiveGate):
+class HalfEmptyGate(fmoe.NaiveGate):
     """Second choices name no expert."""
 
     def forward(self, x):
         ids, weights = super().forward(x)
-        return ids + torch.tensor([0, self.tot_expert], device=ids.device), weights
+        return ids.index_fill(1, ids.new_ones(1), -1), weights
 
 
 class Joined(fmoe.FMoE):
@@ -262,7 +262,7 @@ CASES = {
     "zero": Case(mlp(gate=fmoe.ZeroGate), even_weights, fused=True),
     "flat ids": Case(mlp(gate=FlatGate), fused=True),
     "masks": Case(mlp(), masked=True, fused=True, tokens=FULL),
-    "ids out of range": Case(mlp(gate=WildGate), fused=True),
+    "empty slots": Case(mlp(gate=HalfEmptyGate), fused=True),
     "kernels on some ranks": Case(watched_on_one_rank, env=STEPS, fused=None),
     "experts in one module": Case(Joined),
     "own experts": Case(custom(Narrow)),

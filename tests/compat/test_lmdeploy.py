@@ -81,9 +81,8 @@ def test_the_launcher_fills_its_experts_rows_and_no_others(reindex_a, reindex_c,
         ([0, 1, 2, 3], [0, 1, 4], [2, 4, 4], [1, 2, 2, 2]),
         ([0, 1, 2, 3], [0, 1, 3], [4, 2, 0], [1, 1, 1, 1]),
         ([0, 1, 2, 3], [-9, 3, 3], [1, 3, 2**40], [1, -7, -7, 3]),
-        ([0, -1, 2**32 + 1, 4], [0, 2, 4], [2, 4, 4], [1, -7, -7, -7]),
     ],
-    ids=["overlapping", "nested", "ranges outside", "routes outside"],
+    ids=["overlapping", "nested", "ranges outside"],
 )
 @pytest.mark.usefixtures("auto_and_triton", "poisoned")
 def test_the_launcher_writes_a_row_only_from_an_owner_and_a_token(routes, starts, ends, expected, device):
@@ -161,7 +160,7 @@ def test_w8a8(dtype, offset, count, device):
     y = call(out_dtype=torch.float32, expert_offset=offset, num_experts=8, renormalize=True)
     assert relative_error(y, expected) < 2e-3  # a tie in rounding may fall the other way
     assert y[0].count_nonzero() == 0
-    assert call().dtype == torch.float16
+    assert call(num_experts=8).dtype == torch.float16
 
 
 @pytest.mark.usefixtures("auto_and_triton")

@@ -123,11 +123,19 @@ def test_scatter_rounds_each_product_and_may_go_without_weights(device):
 
 
 @pytest.mark.usefixtures("auto_and_triton")
-def test_indices_and_bins_that_point_outside_move_nothing(device):
-    x, indices = torch.ones(4, 2, device=device), torch.tensor([0, -5, 2**32 + 1, 4], device=device)
-    bins = torch.tensor([2, 900], device=device)
-    assert ops.binned_gather(x, indices, bins, 3, 1).sum(2).tolist() == [[2, 0, 0], [0, 0, 0]]
-    assert ops.binned_scatter(x.new_ones(2, 3, 2), indices, None, bins, 1).sum(1).tolist() == [2, 0, 0, 0]
+def test_indices_and_bins_that_point_outside_are_refused():
+    x, bins = torch.ones(4, 2), torch.tensor([2, 4])
+    for stray in (-5, 4, 2**32 + 1):
+        with pytest.raises(ValueError, match="indices must be from 0 to 3"):
+            ops.binned_gather(x, torch.tensor([0, 1, 2, stray]), bins, 3, 1)
+    with pytest.raises(ValueError, match="the padded bins must be from 0 to 4, got 8"):
+        ops.padded_scatter(x, torch.arange(4), None, None, bins, 2 * bins, 1)
+
+
+def test_repeat_and_sum():
+    x = torch.tensor([[1, 2, 3]])
+    assert ops.repeat(x, (1, 1)) is x
+    assert (ops.sum(x).tolist(), ops.sum(ops.repeat(x, (2, 1)), dim=0).tolist()) == ([1, 2, 3], [2, 4, 6])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int16, torch.int32])

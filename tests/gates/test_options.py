@@ -177,3 +177,18 @@ def test_no_option_is_silently_ignored(device, name, option):
         assert any(key in reason for key in drops | option), reason
     elif not option.items() <= defaults.items():
         assert changed != outcome(**drops)
+
+
+@pytest.mark.parametrize("name", ["topk", "deepseek_v3"])
+@pytest.mark.parametrize("start", [0, 2])
+def test_packed_documents_are_sequences_of_their_own(device, name, start):
+    gate = gates.create(name, 8, 8, 2, balance_scope="sequence").to(device)
+    lengths, x = [[3, 5], [8], [2, 2, 4]], torch.randn(3, 8, 8, device=device, requires_grad=True)
+    positions = torch.stack([torch.cat([start + torch.arange(n) for n in row]) for row in lengths]).to(device)
+    mask = torch.ones(3, 8, dtype=torch.bool, device=device)
+    mask[1, 3] = mask[2, :2] = False  # a gap in a document, and a document of padding
+    parts = [zip(x[n].split(row), mask[n].split(row), strict=True) for n, row in enumerate(lengths)]
+    apart = [gate(tokens[real]).losses["balance"] for row in parts for tokens, real in row if real.any()]
+    losses = gate(x, mask, position_ids=positions).losses["balance"], sum(apart) / len(apart)
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))

@@ -118,9 +118,9 @@ def test_the_hash_never_changes(device):
 
 def test_a_balanced_table_gives_frequent_ids_the_lightest_expert(device):
     gate = gates.create("hash", 4, 2, 1, token_counts=[3, 10, 4, 2, 2], learned_weights=False).to(device)
-    routing = gate(torch.randn(7, 4, device=device), token_ids=torch.arange(-1, 6, device=device))
-    assert routing.experts[:, 0].tolist() == [-1, 1, 0, 1, 1, 1, -1]
-    assert routing.weights[:, 0].tolist() == [0, 1, 1, 1, 1, 1, 0]
+    routing = gate(torch.randn(5, 4, device=device), token_ids=torch.arange(5, device=device))
+    assert routing.experts[:, 0].tolist() == [1, 0, 1, 1, 1]
+    assert routing.weights[:, 0].tolist() == [1] * 5
     assert not list(gate.parameters())
 
 

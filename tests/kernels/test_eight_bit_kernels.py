@@ -140,7 +140,7 @@ def check_products(kernels, scheme, experts, widths, name, bias, dtype, repeats=
 
 def uneven_routes(height, device):
     """Experts with over a block, nothing, one row and exactly a block; then empty slots."""
-    ids = torch.tensor([0] * (height + 3) + [2] + [3] * height + [-1, 4])
+    ids = torch.tensor([0] * (height + 3) + [2] + [3] * height + [-1, -1])
     return ids[torch.randperm(len(ids))].view(-1, 2).to(device)
 
 

@@ -21,7 +21,7 @@ def tile(request, monkeypatch, no_triton, poisoned):
 
 def case_with(loads, dim, hidden, out, **options):
     """Experts with these loads, and some empty slots."""
-    ids = torch.arange(-1, len(loads) + 1).repeat_interleave(torch.tensor([2 + sum(loads) % 2, *loads, 2]))
+    ids = torch.arange(-1, len(loads)).repeat_interleave(torch.tensor([4 + sum(loads) % 2, *loads]))
     case = Case.random(len(ids) // 2, dim, hidden, len(loads), 2, out=out, **options)
     case.experts = ids[torch.randperm(len(ids))].view(-1, 2).to(case.dy.device)
     return case
@@ -163,7 +163,7 @@ def test_decoding(method, tokens, k, activation, bias, dtype, monkeypatch, devic
     monkeypatch.setattr(tiles, "decoding_method", lambda *sizes: method)
     case = Case.random(tokens, 1304, 1064, 64, k, out=40, activation=activation, bias=bias, dtype=dtype, device=device)
     if k > 2:
-        case.experts[0, 1], case.experts[-1, 2] = case.experts[0, 0], 64 if bias else -1
+        case.experts[0, 1], case.experts[-1, 2] = case.experts[0, 0], -1
         case.inputs["weights"][-1, 2] = torch.nan
     y = case.forward("cuda")
     assert relative_error(y, case.expected()["y"]) <= TOLERANCE[dtype]

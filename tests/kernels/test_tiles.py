@@ -20,7 +20,7 @@ def entry(request, monkeypatch, device):
 
 def uneven_case(height, dim, hidden, out, **options):
     """Experts with over a block, nothing, one row and exactly a block; then empty slots."""
-    ids = torch.tensor([0] * (height + 3) + [2] + [3] * height + [-1, 4])
+    ids = torch.tensor([0] * (height + 3) + [2] + [3] * height + [-1, -1])
     case = Case.random(len(ids) // 2, dim, hidden, 4, 2, out=out, **options)
     case.experts = ids[torch.randperm(len(ids))].view(-1, 2).to(case.dy.device)
     return case

@@ -4,6 +4,11 @@ import pytest
 import torch
 
 from moelab import gates
+from moelab.gates import Gate
+from moelab.gates.capacity import DropOverflow
+from moelab.gates.score import Softmax
+from moelab.gates.select import TopK
+from moelab.gates.weigh import ScoreWeights
 from moelab.lab import metrics
 from moelab.lab.counts import Routes, count
 
@@ -79,3 +84,19 @@ def test_only_a_route_that_nothing_replaces_is_a_drop(name, options, drops, rero
     assert min(record["dropped"][0]) >= 0
     assert (found["drop_rate"] > 0, found["rerouted_share"] > 0) == (drops, reroutes)
     assert found["experts_per_token"] == (routing.experts >= 0).sum().item() / 64
+
+
+def test_routes_that_a_token_skips_are_not_drops():
+    class Second(torch.nn.Module):
+        def forward(self, scores, ids):
+            return ids.index_fill(1, torch.tensor([1]), -1)
+
+    def counted(*stages):
+        gate = Gate(score=Softmax(4, 4), select=TopK(2), capacity=stages, weigh=ScoreWeights())
+        return count([[Routes.of(gate.route(torch.tensor([[2.0, 1, 0, 0]] * 8)))]])
+
+    assert (counted(Second())["dropped"], counted(Second())["served"]) == ([[0, 0, 0, 0]], [[8, 0, 0, 0]])
+    assert counted(Second(), DropOverflow(1.0, top_k=2))["dropped"] == [[4, 0, 0, 0]]
+    assert counted(DropOverflow(1.0, top_k=2), Second())["dropped"] == [[4, 4, 0, 0]]
+    Second.drops = True
+    assert counted(Second())["dropped"] == [[0, 8, 0, 0]]

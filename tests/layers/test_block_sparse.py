@@ -71,7 +71,7 @@ def test_bfloat16_adds_the_bias_before_it_rounds(device):
 
 @pytest.mark.parametrize("options", [{"weigh_inputs": True}, {"max_routes": 7}, {"max_routes": 0}], ids=str)
 def test_options_act_as_in_the_fused_path(backend, options, case):
-    case.experts[0], case.experts[1, 0] = -1, 9
+    case.experts[0], case.experts[1, 0] = -1, -1
     case.inputs["x"][0] = case.inputs["weights"][1, 0] = torch.nan
     actual, expected = (case.run(backend, function=partial(function, **options)) for function in (layer, fused_moe))
     assert all(relative_error(actual[name], tensor) <= 1e-5 for name, tensor in expected.items())
@@ -79,7 +79,7 @@ def test_options_act_as_in_the_fused_path(backend, options, case):
 
 def test_repeated_ids_empty_slots_and_idle_experts(backend, case):
     case.experts[case.experts == 1] = 0
-    case.experts[:3] = torch.tensor([[-1, 4], [2, 2], [2**40, 3]])
+    case.experts[:3] = torch.tensor([[-1, -1], [2, 2], [-1, 3]])
     case.inputs["weights"][[0, 0, 2], [0, 1, 0]] = case.inputs["x"][0] = case.dy[0] = torch.nan
     case.inputs["w1"][1] = case.inputs["b2"][1] = torch.nan
     results = case.check(backend, function=layer)

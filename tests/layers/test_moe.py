@@ -482,3 +482,14 @@ def test_a_step_never_waits_for_the_gpu(device, name, masked):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result["y"].isfinite().all()
+
+
+def test_a_gate_with_a_slot_for_every_expert_keeps_rows_for_its_routes_alone(device):
+    layer, x = moelab.MoE(16, 16, 64, "remoe").to(device), torch.randn(4200, 16, device=device)
+    layer.gate.score.bias = torch.nn.Parameter(torch.full((64,), -1.0, device=device))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved.shape) or saved, lambda saved: saved):
+        y, _, routing = layer(x)
+    assert [shape[0] for shape in kept if shape[1:] == (32,)] == [routing.demand.sum()]
+    assert 0 < routing.demand.sum() < 0.1 * routing.experts.numel()
+    assert torch.equal(y, layer.experts(x, routing))

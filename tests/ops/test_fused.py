@@ -72,12 +72,12 @@ def test_routes_over_the_bound_are_empty_slots(backend, bound, case):
 
 
 def test_weighing_the_inputs(backend, case):
-    case.experts[0], case.experts[1, 0] = -1, 9
+    case.experts[0], case.experts[1, 0] = -1, -1
     case.inputs["x"][0] = case.inputs["weights"][1, 0] = torch.nan
     actual = case.run(backend, function=partial(fused_moe, weigh_inputs=True))
     p = {name: t.double().requires_grad_() for name, t in case.inputs.items()}
     y = torch.zeros_like(case.dy, dtype=torch.float64)
-    for t, k in ((case.experts >= 0) & (case.experts < 4)).nonzero().tolist():
+    for t, k in (case.experts >= 0).nonzero().tolist():
         e = case.experts[t, k]
         y[t] += p["w2"][e] @ activate(p["w1"][e] @ (p["weights"][t, k] * p["x"][t]) + p["b1"][e], "swiglu") + p["b2"][e]
     y.backward(case.dy.double())
@@ -93,8 +93,8 @@ def test_idle_experts_get_exactly_zero(backend, device):
     assert all(grads[name][[1, 4]].count_nonzero() == 0 for name in ("w1", "w2", "b1", "b2"))
 
 
-def test_ids_may_repeat_and_be_out_of_range(backend, case):
-    case.experts[:3] = torch.tensor([[2, 2], [-1, 4], [2**40, 1]])
+def test_ids_may_repeat_and_slots_be_empty(backend, case):
+    case.experts[:3] = torch.tensor([[2, 2], [-1, -1], [-1, 1]])
     case.check(backend)
 
 
@@ -186,13 +186,6 @@ def test_compiles_to_one_graph_for_any_token_count(device):
     compiled = torch.compile(fused_moe, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (9, 14):
         Case.random(tokens, 32, 16, 4, 2, bias=True, device=device).check("auto", function=compiled)
-
-
-def test_a_second_derivative_is_refused(case):
-    x = case.inputs["x"].requires_grad_()
-    (grad,) = torch.autograd.grad(case.forward("auto").sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="fused_moe_backward"):
-        grad.sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def loop_routes(experts, num_experts, block_size=None, capacity=None):
 )
 def test_placement(backend, device, sizes, options):
     tokens, top_k, num_experts = sizes
-    experts = torch.randint(-1, num_experts + 1, (tokens, top_k), device=device)
+    experts = torch.randint(-1, num_experts, (tokens, top_k), device=device)
     placement, expected = (
         sparse.place(experts, num_experts, backend=backend, **options),
         loop_routes(experts, num_experts, **options),
@@ -66,7 +66,7 @@ def assert_same_with_gradients(function, oracle, *inputs):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("width", "options"), [(1030, {}), (5, {"block_size": 64}), (16, {"capacity": 3})])
 def test_gather_and_scatter(backend, width, options, device):
-    experts = torch.tensor([[0, 2], [2, 2], [-1, 9], [2, 0], [2, -1]], device=device)
+    experts = torch.tensor([[0, 2], [2, 2], [-1, -1], [2, 0], [2, -1]], device=device)
     placement = sparse.place(experts, 3, backend=backend, **options)
     placed = [(row, *divmod(route, 2)) for row, route in enumerate(loop_routes(experts, 3, **options)) if route >= 0]
     x, weights, rows = (torch.randn(n, device=device) for n in ((5, width), (5, 2), (len(placement.routes), width)))

@@ -14,9 +14,9 @@ def apart(*, activation, **arguments):
 
 
 def awkward_case(device, **options):
-    """Odd widths, an idle expert, a repeated id and empty slots of both kinds."""
+    """Odd widths, an idle expert, a repeated id and empty slots."""
     case = Case.random(7, 19, 13, 4, 2, out=11, bias=True, device=device, **options)
-    case.experts[case.experts == 2] = 4
+    case.experts[case.experts == 2] = -1
     case.experts[0], case.experts[1] = -1, 3
     return case
 
@@ -37,7 +37,7 @@ def test_one_gradient_alone(trained, device, poisoned):
 @pytest.mark.parametrize("bias", [False, True])
 def test_bfloat16_at_the_largest_tiles(bias, transposed, device, poisoned):
     case = Case.random(1000, 320, 192, 8, 2, bias=bias, dtype=torch.bfloat16, device=device)
-    case.experts[case.experts == 2] = 8
+    case.experts[case.experts == 2] = -1
     for name in ("w1", "w2") if transposed else ():
         case.inputs[name] = case.inputs[name].mT.contiguous().mT
     case.check("auto", function=apart)

@@ -55,16 +55,15 @@ def make_ranks(shape, device, transport, timeout=10):
 
 
 def draw(shape, device, full=False):
-    """Each rank's tokens, ids and weights. Ids repeat and stray, and an empty slot's weight is NaN."""
+    """Each rank's tokens, ids and weights. Ids repeat, and an empty slot's weight is NaN."""
     batches = []
     for rank in range(shape.ranks):
         count = (
             shape.max_tokens if full or rank == 0 else 0 if rank == 1 else int(torch.randint(shape.max_tokens + 1, ()))
         )
         x = (torch.randn(count, shape.width) * 10 ** torch.empty(count, 1).uniform_(-6, 2)).to(shape.dtype)
-        ids = torch.randint(-1, shape.num_experts + 1, (count, shape.top_k))
-        ids[ids == shape.num_experts] = 2**32 if rank % 2 else shape.num_experts
-        weights = torch.rand(ids.shape).masked_fill((ids < 0) | (ids >= shape.num_experts), torch.nan)
+        ids = torch.randint(-1, shape.num_experts, (count, shape.top_k))
+        weights = torch.rand(ids.shape).masked_fill(ids < 0, torch.nan)
         batches.append((x.to(device), ids.to(device), weights.to(device)))
     return batches
 

@@ -257,3 +257,16 @@ def test_of_many_experts_the_commonest_have_colours_and_all_have_numbers(trace_o
     html = analysis.coloured_text(trace, from_bytes, layer=0).html()
     assert Page(html).numbers == list(map(str, experts))
     assert [html.count(colour) for colour in (*colouring.COLOURS, colouring.OTHERS)] == [3] * 8 + [121]
+
+
+def test_saturation_reads_a_part_a_few_times_however_many_steps_it_holds(tmp_path, monkeypatch):
+    layer, reads, tables = moelab.MoE(4, 4, 4), [], traces.parts.Part.tables
+    with traces.record(layer, tmp_path) as recorder:
+        for step in range(40):
+            recorder.label(step=step, tokens=torch.arange(3))
+            layer(torch.randn(3, 4))
+    monkeypatch.setattr(
+        traces.parts.Part, "tables", lambda part, wanted: reads.append(part.path) or tables(part, wanted)
+    )
+    assert traces.analysis.saturation(recorder.trace).overlap[-1] == 1
+    assert max(map(reads.count, reads)) <= 4

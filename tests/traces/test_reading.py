@@ -2,10 +2,12 @@ import json
 import runpy
 import shutil
 import sys
+import tracemalloc
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -193,3 +195,17 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs pyarrow: .*moelab\[traces\]"):
         runpy.run_path(traces.__file__)
+
+
+def test_reading_takes_little_more_than_the_rows(tmp_path):
+    layer = moelab.MoE(4, 4, 4)
+    with traces.record(layer, tmp_path, part_routes=1) as recorder:
+        for _ in range(30):
+            layer(torch.randn(500, 4))
+    trace, before = recorder.trace, pa.default_memory_pool()
+    pa.set_memory_pool(pool := pa.proxy_memory_pool(before))
+    tracemalloc.start()
+    rows, peak = trace.read(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    pa.set_memory_pool(before)
+    assert peak + pool.max_memory() < 1.4 * sum(column.nbytes for column in vars(rows).values())

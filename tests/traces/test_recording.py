@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import time
 from pathlib import Path
 
 import numpy as np
@@ -438,3 +439,18 @@ def test_capturing_a_graph_is_refused(tokens, device, tmp_path):
         with pytest.raises(RuntimeError, match="a CUDA graph cannot hold"), torch.cuda.graph(torch.cuda.CUDAGraph()):
             model(tokens)
     assert len(recorder.trace) == 18
+
+
+@pytest.mark.filterwarnings("ignore:.*was cut off")
+def test_whole_calls_reach_the_disk_while_the_process_idles(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(traces.recording, "PART_SECONDS", 0.01)
+    layers, x = torch.nn.ModuleList(moelab.MoE(8, 8, 4) for _ in range(2)).to(device), torch.randn(3, 8, device=device)
+    with traces.record(layers, tmp_path):
+        for layer in [*layers, *layers, layers[0]]:
+            layer(x)
+        deadline = time.monotonic() + 60
+        while len(traces.load(tmp_path)) < 12 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert len(traces.load(tmp_path)) == 12  # what a kill would leave
+        layers[1](x)
+    assert [sorted(call) for call in traces.load(tmp_path).calls()] == [[0, 1]] * 3

@@ -62,7 +62,9 @@ def fused_moe_kernel_launcher(
     owners = _owners(exp_start[local], exp_end[local], len(routes))
     sources, targets = routes // top_k if reindex_a else positions, routes if reindex_c else positions
     # From positions to the rows of C. Those that write nothing meet in a spare row.
-    writes = (owners >= 0) & (targets >= 0) & (targets < num_rows) & (sources >= 0) & (sources < A.shape[:-1].numel())
+    writes = owners >= 0
+    sources = checked_ids("the rows of A that sorted_idx names", sources * writes, max(A.shape[:-1].numel(), 1), 0)
+    targets = checked_ids("the rows of C that sorted_idx names", targets * writes, max(num_rows, 1), 0)
     origins = routes.new_full((num_rows + 1,), len(routes))
     origins = origins.scatter_(0, torch.where(writes, targets, num_rows), positions)[:-1]
     experts, tokens = (torch.cat([column, column.new_full((1,), -1)])[origins] for column in (owners, sources))

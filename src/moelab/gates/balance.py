@@ -221,7 +221,7 @@ class ZLoss(Loss):
         return reshaped(scores.mean((top - scores.logits.log_softmax(-1).gather(-1, where)).square()), ())
 
 
-def _cv_squared(totals: Tensor) -> Tensor:
+def cv_squared(totals: Tensor) -> Tensor:
     return totals.var(correction=min(1, len(totals) - 1)) / (totals.mean().square() + 1e-10)
 
 
@@ -232,7 +232,7 @@ class ImportanceLoss(Loss):
 
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         # Token by token first: one scatter over the batch would add floats atomically.
-        return _cv_squared(scores.total(tally(routing.experts, len(routing.demand), routing.weights).sum(0)))
+        return cv_squared(scores.total(tally(routing.experts, len(routing.demand), routing.weights).sum(0)))
 
 
 class LoadLoss(Loss):
@@ -247,12 +247,12 @@ class LoadLoss(Loss):
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
         top_k = routing.experts.shape[1]
         if scores.noise is None or top_k >= len(routing.demand):
-            return _cv_squared(scores.total(routing.demand).to(scores.logits.dtype))
+            return cv_squared(scores.total(routing.demand).to(scores.logits.dtype))
         noise, spread = scores.noise
         noisy = scores.logits + noise
         last_in, first_out = noisy.gather(1, best(noisy.detach(), top_k + 1)[:, -2:]).split(1, dim=1)
         threshold = torch.where(noisy > first_out, first_out, last_in)
-        return _cv_squared(scores.total(scores.real(torch.special.ndtr((scores.logits - threshold) / spread)).sum(0)))
+        return cv_squared(scores.total(scores.real(torch.special.ndtr((scores.logits - threshold) / spread)).sum(0)))
 
 
 def pooled_balance_loss(routings: Sequence[Routing]) -> Tensor:

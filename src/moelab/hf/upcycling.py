@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moelab.checks import check_count
+from moelab.gates.blind import Lookup
 from moelab.gates.properties import takes
 from moelab.hf.aux_loss import hide_from_predictions
 from moelab.hf.changes import recipe_of
@@ -115,7 +116,8 @@ def _change(moe: MoE) -> str | None:
     limit = getattr(gate, "expert_capacity", lambda _: None)
     like = moe.experts.w1
     varied = torch.randn(1, _TRIAL_TOKENS, moe.dim, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
-    ids = torch.arange(_TRIAL_TOKENS, device=like.device)[None]
+    known = min((len(stage.table) for stage in gate.modules() if isinstance(stage, Lookup)), default=_TRIAL_TOKENS)
+    ids = torch.arange(_TRIAL_TOKENS, device=like.device)[None] % known
     for training in (True, False):
         gate.train(training)
         for x, token_ids in ((varied, ids), (varied[:, :1].repeat(1, _TRIAL_TOKENS, 1), ids * 0)):

@@ -37,7 +37,8 @@ def is_transformed() -> bool:
 
 def is_watched(grad: Tensor) -> bool:
     """Whether the backward pass that got `grad` is itself being differentiated or batched."""
-    return torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(grad)
+    batched = not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(grad)
+    return batched or torch.is_grad_enabled() or is_transformed()
 
 
 def refuse_transforms(what: str, *tensors: Tensor | None) -> None:

@@ -4,7 +4,7 @@ import torch
 
 from moelab.compat.deep_ep.buffer import Buffer
 from moelab.compat.deep_ep.config import Config
-from moelab.compat.deep_ep.events import EventHandle, EventOverlap
+from moelab.compat.deep_ep.utils import EventHandle, EventOverlap
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
 

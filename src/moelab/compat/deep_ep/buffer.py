@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moelab.checks import check_count, check_number
 from moelab.compat.deep_ep.config import Config
-from moelab.compat.deep_ep.events import EventHandle, EventOverlap
+from moelab.compat.deep_ep.utils import EventHandle, EventOverlap
 from moelab.parallel import low_latency
 from moelab.parallel.low_latency.buffer import check_like
 from moelab.parallel.low_latency.joining import TIMEOUT
@@ -100,6 +100,9 @@ class Buffer:
     @staticmethod
     def capture() -> EventOverlap:
         return EventOverlap(EventHandle())
+
+    def get_local_buffer_tensor(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("get_local_buffer_tensor is not supported: the memory's layout is not DeepEP's")
 
     def get_comm_stream(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self.device)

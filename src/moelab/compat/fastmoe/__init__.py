@@ -3,6 +3,7 @@
 As there, `num_expert` counts the experts of one rank. Shape letters: n of them on each of W ranks, E = n·W.
 """
 
+from moelab.compat.fastmoe import utils
 from moelab.compat.fastmoe.distributed import DistributedGroupedDataParallel
 from moelab.compat.fastmoe.fmoe_cuda import prune_gate_by_capacity, swipe_once
 from moelab.compat.fastmoe.functions import count_by_gate, ensure_comm
@@ -43,4 +44,5 @@ __all__ = [
     "limit_by_capacity",
     "prune_gate_by_capacity",
     "swipe_once",
+    "utils",
 ]

@@ -18,6 +18,7 @@ from moelab.compat.fastmoe.functions import AllGather, MOEGather, MOEScatter, Sl
 from moelab.compat.fastmoe.gates import FasterGate, NaiveGate
 from moelab.compat.fastmoe.linear import FMoELinear
 from moelab.gates.ranks import Ranks
+from moelab.ops.ids import checked_ids
 
 __all__ = ["FMoE", "FMoELinear", "mark_module_parallel_comm"]
 
@@ -148,6 +149,7 @@ class FMoE(nn.Module):
         """Σₖ weights[t, k]·expert(x[t]) over the filled slots of `ids` [T, K]."""
         if self.world_size == 1:
             return self._mixer(None)(x, ids, weights, None)
+        ids = checked_ids("the gate's ids", ids, self.num_expert * self.world_size)
         # Whether the result has a gradient must not depend on which experts get rows.
         weights = tie(weights, self._expert_parameters())
         named = self.gate.shadowed if isinstance(self.gate, FasterGate) else None
@@ -198,11 +200,20 @@ def _factory(name: str, factory: Factory) -> Factory:
 
 def _build_gate(factory: Factory, sizes: tuple[int, int, int], top_k: int, gate_bias: bool) -> nn.Module:
     """Options go by name where the gate has one for them, since `FasterGate`'s fourth argument is its node."""
-    names = _arguments(factory)
+    names = _arguments(factory) - ({"top_k", "topk"} if _takes_k_by_position(factory) else set())
     offered = {"top_k": top_k, "topk": top_k, "gate_bias": gate_bias}
     bound = getattr(factory, "keywords", {})  # by functools.partial
     options = {name: value for name, value in offered.items() if name in names and name not in bound}
     return factory(*sizes, **options) if names & {"top_k", "topk"} else factory(*sizes, top_k, **options)
+
+
+def _takes_k_by_position(factory: Factory) -> bool:
+    """FastMoE passes it so, whatever the gate calls it, and whatever names its `**kwargs` would pass on."""
+    own = inspect.signature(factory).parameters
+    fourth = next(iter(list(own.values())[3:]), None)
+    if fourth is None or fourth.kind is not fourth.POSITIONAL_OR_KEYWORD or own.keys() & {"top_k", "topk"}:
+        return False
+    return fourth.name == "k" or (fourth.default is fourth.empty and "node_rank" not in _arguments(factory))
 
 
 def _arguments(factory: Factory) -> set[str]:

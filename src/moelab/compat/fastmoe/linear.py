@@ -9,6 +9,20 @@ from torch import Tensor, nn
 from moelab.checks import check_count
 
 
+class MOELinear:
+    @staticmethod
+    def apply(global_input_buf: Tensor, fwd_expert_count: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`FMoELinear` with the given parameters."""
+        rows, counts = global_input_buf, torch.as_tensor(fwd_expert_count).flatten().tolist()
+        if len(counts) != len(weight) or rows.shape != (sum(counts), weight.shape[2]):
+            raise ValueError(
+                f"expected {len(weight)} counts and input [their sum, {weight.shape[2]}], "
+                f"got {counts} and {list(rows.shape)}"
+            )
+        biases = [None] * len(counts) if bias is None else bias.unbind()
+        return torch.cat(list(map(F.linear, rows.to(weight.dtype).split(counts), weight.unbind(), biases)))
+
+
 class FMoELinear(nn.Module):
     """`weight` [n, out, in] and `bias` [n, out], for rows that are sorted by expert. `rank` is only stored."""
 
@@ -30,14 +44,7 @@ class FMoELinear(nn.Module):
 
     def forward(self, inp: Tensor, fwd_expert_count: Tensor) -> Tensor:
         """`inp` [R, in] to [R, out]. Expert j takes the next `fwd_expert_count[j]` rows."""
-        counts = torch.as_tensor(fwd_expert_count).flatten().tolist()
-        if len(counts) != self.num_expert or inp.shape != (sum(counts), self.in_feat):
-            raise ValueError(
-                f"expected {self.num_expert} counts and input [their sum, {self.in_feat}], "
-                f"got {counts} and {list(inp.shape)}"
-            )
-        biases = [None] * len(counts) if self.bias is None else self.bias.unbind()
-        return torch.cat(list(map(F.linear, inp.to(self.weight.dtype).split(counts), self.weight.unbind(), biases)))
+        return MOELinear.apply(inp, fwd_expert_count, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         sizes = f"num_expert={self.num_expert}, in_features={self.in_feat}, out_features={self.out_feat}"

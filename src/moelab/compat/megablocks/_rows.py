@@ -6,6 +6,7 @@ from torch import Tensor
 from moelab.checks import check_count, check_tensor
 from moelab.compat.megablocks._arguments import as_ends, as_int32, check_kind
 from moelab.ops import sparse
+from moelab.ops.ids import checked_ids
 from moelab.ops.operands import FLOATS, MAX_ROWS
 from moelab.ops.sparse import row_passes
 from moelab.ops.sparse.placement import Placement
@@ -19,6 +20,8 @@ def _placement(order: Tensor, ends: Tensor, room_ends: Tensor, num_rows: int, to
         raise ValueError(f"indices must hold top_k = {top_k} routes for each token, got {len(order)}")
     if len(room_ends) != len(ends):
         raise ValueError(f"bins has {len(ends)} experts but the padded layout has {len(room_ends)}")
+    order = checked_ids("indices", order, len(order), lowest=0)
+    room_ends = checked_ids("the padded bins", room_ends, num_rows + 1, lowest=0)
     routes, rows = row_passes.place(order, ends, room_ends, num_rows, len(order), "auto")
     return Placement(routes, rows.view(len(order) // top_k, top_k), room_ends, None, "auto")
 

@@ -4,6 +4,10 @@ As there, `indices` lists the routes in order of expert, `bin_ids` holds their e
 counts. `bins` implies `bin_ids`, whose values are not read.
 """
 
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from moelab.compat.megablocks._counts import (
     exclusive_cumsum,
     histogram,
@@ -24,9 +28,19 @@ __all__ = [
     "inclusive_cumsum",
     "padded_gather",
     "padded_scatter",
+    "repeat",
     "replicate",
     "round_up",
     "scatter",
     "sort",
+    "sum",
     "topology",
 ]
+
+
+def repeat(x: Tensor, tiling: Sequence[int]) -> Tensor:
+    return x if set(tiling) <= {1} else x.repeat(tuple(tiling))
+
+
+def sum(x: Tensor, dim: int = 0) -> Tensor:
+    return x.squeeze(dim) if x.shape[dim] == 1 else x.sum(dim)

@@ -47,4 +47,4 @@ def slot_bytes(max_tokens: int, width: int, num_ranks: int, num_experts: int, el
     """The most that a round writes into a slot, as csrc/dispatch.cu and csrc/combine.cu lay it out."""
     row, fp8_row = _whole_lines(width * element_size), _whole_lines(-(-width // GROUP) * (GROUP + 4))
     marks = _whole_lines(num_experts * -(-max_tokens // 32) * 4)
-    return max(marks + num_ranks * max_tokens * max(row, fp8_row), num_experts * max_tokens * row)
+    return max(marks + num_ranks * max_tokens * max(row, fp8_row), _whole_lines(num_experts * max_tokens * (row + 8)))

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moelab.kernels.reference.indices import assert_within
+
 GROUP = 128  # channels that share a scale
 FP8 = torch.float8_e4m3fn
 _LARGEST, _LEAST_MAXIMUM = 448.0, 1e-4
@@ -43,7 +45,7 @@ class Delivery(NamedTuple):
 
 def chosen(ids: Tensor, num_experts: int) -> Tensor:
     """bool [T, E]: whether the token names the expert."""
-    columns = torch.where((ids >= 0) & (ids < num_experts), ids, num_experts)
+    columns = assert_within("expert ids", ids, num_experts) % (num_experts + 1)  # -1 is a spare column
     return ids.new_zeros(len(ids), num_experts + 1, dtype=torch.bool).scatter_(1, columns, True)[:, :-1]
 
 
@@ -106,9 +108,14 @@ def receive_results(parcel: Parcel, y: Tensor, ids: Tensor, weights: Tensor, max
     experts, tokens, rows = parcel.parts
     arrivals = ids.new_full((max_tokens, num_experts), len(rows))
     arrivals[tokens, experts] = torch.arange(len(rows), device=rows.device)
-    rows = F.pad(rows, (0, 0, 0, 1), value=torch.nan)  # for a route that was not dispatched
+    rows = F.pad(rows, (0, 0, 0, 1))  # for an empty slot
     filled = (ids >= 0) & (ids < num_experts)
     arrivals = arrivals[: len(ids)].gather(1, torch.where(filled, ids, 0))
+    if len(strays := ((ids != -1) & ~(filled & (arrivals < len(experts)))).nonzero()):
+        token, slot = strays[0].tolist()
+        raise ValueError(
+            f"combine names expert {int(ids[token, slot])} for token {token}, which was not dispatched to it"
+        )
     sums = torch.zeros_like(y, dtype=weights.dtype)
     for k in range(ids.shape[1]):
         sums += torch.where(filled[:, k, None], weights[:, k, None] * rows[arrivals[:, k]], 0)

@@ -78,7 +78,7 @@ class Buffer:
 
         Args:
             x: [T, H] with T ≤ `max_tokens`.
-            ids: [T, K]. One outside [0, E) is an empty slot. An expert that a token names twice gets it once.
+            ids: [T, K]. -1 is an empty slot. An expert that a token names twice gets it once.
             fp8: whether the rows cross in FP8, with a scale for each 128 channels.
             round_scale: round those scales up to powers of two.
             scales: "float32" or "ue8m0" delivers the FP8 rows with such scales. None turns them back to x's dtype.
@@ -135,7 +135,7 @@ class Buffer:
 
         Args:
             x: the experts' results, in the layout of the delivery's rows. Their width may differ.
-            ids: [T, K] as dispatched.
+            ids: [T, K] as dispatched, or -1. Any other is an error, which the hook raises or the GPU asserts.
             weights: float32 [T, K]. They and `ids` are read by the hook.
             sources: the delivery's.
             ranges: the delivery's.

@@ -13,6 +13,7 @@ from torch import Tensor
 from moelab.checks import check_count, check_ids
 from moelab.gates.ids import tally
 from moelab.kernels.reference.low_latency import FP8, Parcel
+from moelab.ops.ids import checked_ids
 from moelab.parallel.dispatch import routes_by_rank
 from moelab.parallel.low_latency.buffer import DTYPES, check_experts, check_like
 from moelab.parallel.low_latency.post import Post
@@ -38,7 +39,7 @@ class NormalMode:
         """From `ids` [T, K]: int32 [E] the routes to each expert, and bool [T, R] the ranks that need each token."""
         self._check_ids(ids, "T")
         check_experts(num_experts, self._num_ranks)
-        ids = torch.where((ids >= 0) & (ids < num_experts), ids, -1).long()
+        ids = checked_ids("expert ids", ids, num_experts).long()
         routes = routes_by_rank(ids, num_experts // self._num_ranks, self._num_ranks)
         return tally(ids.flatten(), num_experts).int(), routes > 0
 
@@ -68,7 +69,7 @@ class NormalMode:
         routes = []
         if ids is not None:
             self._check_ids(ids, len(in_rank))
-            routes.append(ids)
+            routes.append(checked_ids("expert ids", ids, len(counts)))
         if weights is not None:
             if ids is None:
                 raise ValueError("weights travel only with their ids, which are None")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from moelab.checks import check_count
 from moelab.compat.fastmoe.gates import _stages
 from moelab.compat.fastmoe.gates.base_gate import BaseGate
-from moelab.gates.balance import ImportanceLoss, LoadLoss
+from moelab.gates.balance import ImportanceLoss, LoadLoss, cv_squared
 from moelab.gates.score import Scores, noisy_scores
 
 
@@ -25,6 +25,10 @@ class NoisyGate(BaseGate):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.w_gate)
         nn.init.zeros_(self.w_noise)
+
+    def cv_squared(self, x: Tensor) -> Tensor:
+        """The sample variance of `x` [E] over its squared mean; 0 for one expert."""
+        return cv_squared(x.float())
 
     def forward(self, inp: Tensor) -> tuple[Tensor, Tensor]:
         x = _stages.tokens(inp, self, len(self.w_gate))

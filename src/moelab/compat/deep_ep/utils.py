@@ -1,4 +1,4 @@
-"""DeepEP's events. On a CPU, all is done when a call returns, and there is nothing to wait for."""
+"""`deep_ep.utils`: events. On a CPU, all is done when a call returns, and there is nothing to wait for."""
 
 from typing import Self
 
