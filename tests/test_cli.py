@@ -192,7 +192,7 @@ def test_bench_times_routing(moelab, tmp_path):
         ("compare --gate mine:nothing", "must return a torch.nn.Module, got NoneType"),
         ("compare --gate mine:Leaky --set top_k=2", "unexpected keyword argument 'top_k'"),
         ("compare --gate topk --baseline best", "unknown gate 'best'"),
-        ("compare --gate topk --seeds 0", "seeds must be at least 1"),
+        ("compare --gate topk --seeds 0", "seeds must be from 1 to"),
         ("compare --gate topk --set seed=4", "compare sets seed itself"),
         ("bench --shape gpt", "unknown shape 'gpt'"),
         ("bench --profile huge", "unknown profile 'huge'"),

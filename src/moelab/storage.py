@@ -6,11 +6,12 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from filelock import FileLock, Timeout
+from torch.utils.serialization import config as serialization
 
 
 class Format(NamedTuple):
@@ -71,6 +72,11 @@ def sole_writer(path: Path, *, wait: bool = False) -> Iterator[None]:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksummed() -> AbstractContextManager[None]:
+    """Inside it `torch.save` writes its checksums, even if the user has turned them off."""
+    return serialization.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
 
 
 def is_whole(saved: IO[bytes]) -> bool:

@@ -51,7 +51,7 @@ def test_a_killed_sweep_resumes_to_the_result_of_a_parallel_one(corpus, text_fil
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     killed = subprocess.run([sys.executable, "-c", KILLED, text_file, tmp_path / "killed"], capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert sorted(path.suffix for path in (tmp_path / "killed").iterdir()) == [".json"] * 2
+    assert [path.suffix for path in (tmp_path / "killed").glob("[!.]*")] == [".json"] * 2
     resumed = sweep(ARMS, [0, 1], corpus, tmp_path / "killed", jobs=1, progress=False)
     assert trained == [("noisy_topk", 0), ("noisy_topk", 1)]
     assert [path.suffix for path in (tmp_path / "killed").iterdir()] == [".json"] * 4

@@ -81,7 +81,7 @@ ENTRANCES = {
     "reference": partial(fused, backend="reference"),
     "no rows": partial(fused, max_routes=0),
     "weighed inputs": partial(fused, weigh_inputs=True),
-    "vmap": lambda ids: torch.vmap(lambda ids, given=operands(ids): fused_moe(*given[:3], ids, given[4]))(ids[None]),
+    "vmap": lambda ids: torch.vmap(fused, randomness="same")(ids[None]),
     "unfused": lambda ids: unfused_moe(*operands(ids), torch.nn.functional.glu),
     "place": lambda ids: sparse.place(ids, E).rows,
     "own gate": layer,

@@ -16,6 +16,7 @@ from sharded import Case, D, alone, assert_as_one_process, build, mesh_of, optim
 import moelab
 from moelab import parallel
 from moelab.parallel import checkpoint
+from moelab.storage import load_json
 
 pytestmark = pytest.mark.xdist_group("checkpoint")
 CASE = Case(layer={"bias": True}, optimizer="AdamW", steps=3)
@@ -135,7 +136,7 @@ def test_a_kill_leaves_a_whole_checkpoint_and_the_next_save_tidies_up(tmp_path, 
 
 def edit_index(folder, **changes):
     path = folder / "checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(load_json("sharded_checkpoint", path) | changes))
 
 
 DAMAGE = {
@@ -144,7 +145,7 @@ DAMAGE = {
     "format 2, but this moelab reads format 1": lambda folder: edit_index(folder, version=2),
     "must name a state folder": lambda folder: edit_index(folder, state="../other"),
     "should hold": lambda folder: os.truncate(next(folder.glob("*/*.distcp")), 100),
-    "list of tensors cannot be read": lambda folder: (path := next(folder.glob("*/.metadata"))).write_bytes(
+    "metadata is damaged": lambda folder: (path := next(folder.glob("*/.metadata"))).write_bytes(
         bytes(path.stat().st_size)
     ),
 }

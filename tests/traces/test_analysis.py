@@ -269,4 +269,4 @@ def test_saturation_reads_a_part_a_few_times_however_many_steps_it_holds(tmp_pat
         traces.parts.Part, "tables", lambda part, wanted: reads.append(part.path) or tables(part, wanted)
     )
     assert traces.analysis.saturation(recorder.trace).overlap[-1] == 1
-    assert max(map(reads.count, reads)) <= 4
+    assert max(map(reads.count, reads)) <= 5

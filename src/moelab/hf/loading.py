@@ -146,7 +146,7 @@ def _shards(model: PreTrainedModel, files: list[Path]) -> Iterator[State]:
 
 
 def _shapes(files: list[Path]) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for file in files:
         try:
             with safe_open(file, "pt") as saved:

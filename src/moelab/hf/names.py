@@ -31,7 +31,8 @@ def own_names(model: Any, saved: Mapping[str, Tensor]) -> tuple[State, State]:
         else:
             found[name if name in own else key] = saved[key]
     for name, patterns in groups.items():
-        converter, made = deepcopy(by_pattern[next(iter(patterns.values()))]), {}
+        converter: Any = deepcopy(by_pattern[next(iter(patterns.values()))])
+        made = {}
         for key, pattern in patterns.items():
             converter.add_tensor(name, key, pattern, saved[key])
         with suppress(KeyError, RuntimeError, ValueError):

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.serialization import config as serialization
 
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.step import Stepper
-from moelab.storage import atomic, check_format, is_whole, stamp
+from moelab.storage import atomic, check_format, checksummed, is_whole, stamp
 
 
 def save(path: Path, run: dict[str, Any], step: int, state: dict[str, Any]) -> None:
     content = io.BytesIO()  # writing to a file, `torch.save` would hide why it failed
-    with serialization.patch("save.compute_crc32", True):
+    with checksummed():
         torch.save(stamp("checkpoint", {"run": run, "step": step, **state}), content)
     with atomic(path) as scratch:
         scratch.write_bytes(content.getbuffer())

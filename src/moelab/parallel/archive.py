@@ -12,10 +12,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as described
 from torch.futures import Future
-from torch.utils.serialization import config
 
 from moelab.gates.ranks import all_ranks
-from moelab.storage import is_whole
+from moelab.storage import checksummed, is_whole
 
 METADATA = ".metadata"
 _FLAT = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
@@ -96,7 +95,7 @@ class _Writer(dcp.FileSystemWriter):
 
 def write(folder: Path, tensors: dict[str, Any]) -> None:
     """A collective."""
-    with config.patch("save.compute_crc32", True):
+    with checksummed():
         planner = dcp.DefaultSavePlanner(**_FLAT)
         _run(dcp.save, tensors, storage_writer=_Writer(folder), planner=planner, no_dist=all_ranks() is None)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moelab.traces.analysis.chunks import check_trace, chunks, first_choices, members
+from moelab.traces.analysis.chunks import ROWS, check_trace, chunks, first_choices, members
 from moelab.traces.reading import Trace
 from moelab.traces.rows import Rows
 
@@ -69,33 +69,48 @@ def _stretches(trace: Trace) -> Iterator[tuple[int, Rows]]:
 
 
 def _of_layer(traces: Sequence[Trace], steps: dict[int, Trace], number: int, top_1: bool) -> np.ndarray:
-    """[S, 3]: overlap, chance and shuffled. It holds the layer's last step, and reads the others once."""
-    layer, last = traces[0].layers[number], max(steps)
+    """[S, 3]: overlap, chance and shuffled."""
+    layer, places = traces[0].layers[number], {step: place for place, step in enumerate(steps)}
     size = layer.num_experts + (0 if top_1 else layer.identity_experts)
-    final, places = steps[last].select(layer=number, step=last).read(), {step: n for n, step in enumerate(steps)}
-    seen, sums, loads = dict.fromkeys(steps, 0), np.zeros((len(steps), 2)), np.zeros((len(steps), size))
-    where = f"in layer {number}, steps {{}} and {last}"
-    for trace in traces:
-        for step, rows in _stretches(trace.select(layer=number)):
-            pair = rows, final[seen[step] : seen[step] + len(rows)]
-            _require_same_tokens(*pair, where.format(step))
-            then, now = (members(first_choices(each) if top_1 else each.chosen, size) for each in pair)
-            sums[places[step]] += np.count_nonzero(then & now), then.sum(1) @ now.sum(1) / size
-            loads[places[step]] += then.sum(0)
-            seen[step] += len(rows)
-    if short := [step for step in steps if seen[step] != len(final)]:
-        raise ValueError(f"{where.format(short[0])} saw different numbers of tokens; {_ADVICE}")
+    sums, loads, tokens = np.zeros((len(steps), 2)), np.zeros((len(steps), size)), 0
+    for step, *pair in _paired(traces, steps, number):
+        then, now = (members(first_choices(rows) if top_1 else rows.chosen, size) for rows in pair)
+        sums[places[step]] += np.count_nonzero(then & now), then.sum(1) @ now.sum(1) / size
+        loads[places[step]] += then.sum(0)
+        tokens += len(now) * (places[step] == 0)
     if not (choices := loads[-1].sum()):
         return np.full((len(steps), 3), np.nan)
-    return np.column_stack([sums, loads @ loads[-1] / len(final)]) / choices
+    return np.column_stack([sums, loads @ loads[-1] / tokens]) / choices
+
+
+def _paired(traces: Sequence[Trace], steps: dict[int, Trace], number: int) -> Iterator[tuple[int, Rows, Rows]]:
+    """(step, its rows, the same tokens' rows at the last step), from one pass over the layer.
+
+    A part may hold thousands of small steps, so a small last step is kept, and only a large one is read again.
+    """
+    last = max(steps)
+    final = steps[last].select(layer=number, step=last)
+    kept = [final.read()] if len(final) <= ROWS else None
+    streams = {step: filter(None, kept or (rows for _, rows in chunks(final))) for step in steps}
+    ahead: dict[int, Rows | None] = {}
+    for step, rows in (stretch for trace in traces for stretch in _stretches(trace.select(layer=number))):
+        where = f"in layer {number}, steps {step} and {last}"
+        now = ahead[step] if step in ahead else next(streams[step], None)
+        while rows:
+            if now is None:
+                raise ValueError(f"{where} saw different numbers of tokens; {_ADVICE}")
+            count = min(len(rows), len(now))
+            _require_same_tokens(rows[:count], now[:count], where)
+            yield step, rows[:count], now[:count]
+            rows, now = rows[count:], now[count:] or next(streams[step], None)
+        ahead[step] = now
+    if short := [step for step in steps if ahead.get(step) or next(streams[step], None)]:
+        raise ValueError(f"in layer {number}, steps {short[0]} and {last} saw different numbers of tokens; {_ADVICE}")
 
 
 def _require_same_tokens(then: Rows, now: Rows, where: str) -> None:
-    count = len(now)
-    if count and min(then.token.min(), now.token.min()) < 0:
+    if min(then.token.min(), now.token.min()) < 0:
         raise ValueError(f"{where} cannot be matched without token ids; give them with recorder.label(tokens=...)")
-    if len(odd := np.flatnonzero((then.token[:count] != now.token) | (then.position[:count] != now.position))):
+    if len(odd := np.flatnonzero((then.token != now.token) | (then.position != now.position))):
         seen = " and ".join(f"id {rows.token[odd[0]]} at position {rows.position[odd[0]]}" for rows in (then, now))
         raise ValueError(f"{where} saw different tokens, {seen}; {_ADVICE}")
-    if len(then) != count:
-        raise ValueError(f"{where} saw different numbers of tokens; {_ADVICE}")
