@@ -64,7 +64,7 @@ def unpadded(batch: Tensor, mask: Tensor | None) -> Tensor:
 
 def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
     """A result that no backward pass reads, in another shape. Unlike a view, it keeps FSDP2's hook if it is changed."""
-    return torch.ops.aten._unsafe_view.default(fresh, shape)
+    return torch.ops.aten._unsafe_view.default(fresh, shape) if fresh.requires_grad else fresh.view(shape)
 
 
 @dataclass(frozen=True)

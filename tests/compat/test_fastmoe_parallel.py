@@ -474,6 +474,14 @@ def faults(rank, size):
         with mock.patch.dict(os.environ, env if env and last else {}):
             return failure(lambda: mlp()(each, **{"world_size": size} | options).to(x.device)(x))
 
+    def wrapped_experts(tag):
+        layer = custom(Narrow)(EACH, world_size=size).to(x.device)
+        if tag:
+            layer.mark_parallel_comm(tag)
+        weight = nn.init.constant_(next(layer.experts.parameters()), dist.get_rank())
+        fmoe.DistributedGroupedDataParallel(layer)
+        return "kept apart" if (weight == dist.get_rank()).all() else "made equal"
+
     return {
         "schedule": call(env=STEPS),
         "shadow": call(env=SHADOW),
@@ -481,9 +489,8 @@ def faults(rank, size):
         "top_k": call(top_k=2 + last),
         "size": call(world_size=3),
         "group": failure(lambda: fmoe.DistributedGroupedDataParallel(nn.Identity(), dp_group=3)),
-        "untagged": warnings_of(
-            lambda: fmoe.DistributedGroupedDataParallel(custom(Narrow)(EACH, world_size=size).to(x.device))
-        ),
+        "mistagged": failure(lambda: wrapped_experts("dp")),
+        "untagged": wrapped_experts(None),
     }
 
 
@@ -584,7 +591,8 @@ def test_gates_use_the_layers_group(world):
         ("top_k", "top_k"),
         ("size", "world_size=3 but the group has"),
         ("group", "must be a process group that holds this rank, got 3"),
-        ("untagged", "experts tagged 'dp' are made equal"),
+        ("mistagged", "'dp' would make different experts of a layer equal"),
+        ("untagged", "kept apart"),
     ],
 )
 def test_every_rank_hears_of_a_fault(world, fault, message):

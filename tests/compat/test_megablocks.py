@@ -25,6 +25,8 @@ SIGNATURES = {
     "binned_gather": "x indices bins bin_size top_k",
     "binned_scatter": "x indices weights bins top_k",
     "replicate": "x bins num_outputs",
+    "repeat": "x tiling",
+    "sum": "x dim",
 }
 
 

@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import peft
@@ -219,6 +220,21 @@ def test_packed_documents_are_balanced_one_by_one(device):
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=device)
     apart = [model(part).aux_loss for part in ids.split([3, 4], 1)]
     torch.testing.assert_close(model(ids, position_ids=positions, use_cache=False).aux_loss, sum(apart) / 2)
+
+
+def test_a_call_on_another_thread_has_its_own_mask_and_loss(device):
+    model, first = spread(hf.upcycle(dense_model("llama", device), 4)), tiny_batch(device)
+    second = {name: tensor.flip(0) for name, tensor in first.items()}
+    expected, actual = [model(**batch) for batch in (second, first)], []
+
+    def interrupt(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as pool:
+            actual.append(pool.submit(model, **second).result())
+
+    hook = layers_of(model)[0].register_forward_hook(interrupt)
+    actual.append(model(**first))
+    torch.testing.assert_close(*([(each.logits, each.aux_loss) for each in calls] for calls in (actual, expected)))
 
 
 def test_under_peft_the_aux_loss_is_kept(llama, device):

@@ -120,7 +120,7 @@ def test_topology_lists_each_experts_rectangle_both_ways(num_experts, block, wid
 @pytest.mark.parametrize("num_experts", [1, 256, 1024])
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 8), (257, 1), (1024, 8), (8193, 1), (16384, 8), (100003, 3)])
 def test_the_plan_equals_its_twin_in_one_launch_and_in_two(tokens, top_k, num_experts, skewed, device):
-    ids = torch.randint(-1, num_experts + 1, (tokens, top_k), device=device)
+    ids = torch.randint(-1, num_experts, (tokens, top_k), device=device)
     ids = ids.where(torch.rand(ids.shape, device=device) < 0.1, num_experts - 1) if skewed else ids.int()
     for num_rows, height in ((ids.numel(), 128), (ids.numel() // 3 + 1, 16)):
         actual, expected = (

@@ -352,8 +352,11 @@ def test_a_replay_holds_through_recomputation(reentrant, tokens, device, tmp_pat
 
     with pytest.raises(RuntimeError, match="recomputed after 2 forward passes"), traces.replay(model, tmp_path):
         (model(tokens).sum() + model(tokens[:2]).sum()).backward()
-    with pytest.warns(UserWarning, match="backward pass is inside the block"), traces.replay(model, tmp_path):
-        model(tokens)
+    with traces.replay(model, tmp_path):
+        late = model(tokens).sum()
+    with pytest.raises(RuntimeError, match="backward pass must be inside"):
+        late.backward()
+    torch.testing.assert_close(gradients(model, tokens), free)
 
 
 def test_a_selection_replays_its_calls_and_layers_only(tokens, device, tmp_path):

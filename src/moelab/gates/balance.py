@@ -53,7 +53,7 @@ def _balance_by_sequence(scores: Scores, ids: Tensor, num_experts: int) -> Tenso
     counts = count(ids.unflatten(0, scores.sequences).flatten(1), num_experts, scores.backend)
     sums = scores.real(scores.probabilities).unflatten(0, scores.sequences).sum(1)
     if scores.mask is None and scores.pool is None:
-        return _balance(counts, sums).sum() / torch.sym_max(ids.shape[0], 1)
+        return _balance(counts, sums).sum() / max(ids.shape[0], 1)
     lengths = scores.real(torch.ones_like(ids[:, :1])).unflatten(0, scores.sequences).sum(1)
     losses = _balance(counts, sums / lengths.clamp(min=1))
     return scores.total(losses.sum()) / scores.total((lengths > 0).sum()).clamp(min=1)

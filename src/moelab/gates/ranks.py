@@ -60,7 +60,7 @@ class Ranks:
         index = torch.arange(scores.values.shape[0], device=scores.values.device)
         if self.group is not None:
             return torch.full_like(index, self.group.rank())
-        evenly = index * self.size // torch.sym_max(index.shape[0], 1)
+        evenly = index * self.size // max(index.shape[0], 1)
         if scores.mask is None:
             return evenly
         by_real = (scores.mask.cumsum(0) - 1).clamp(min=0) * self.size // scores.mask.sum().clamp(min=1)

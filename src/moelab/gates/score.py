@@ -62,7 +62,7 @@ class Scores:
         """Each token's document [T], counted from 0. One begins with each sequence, and where positions fall back."""
         given = self.position_ids
         index = torch.arange(self.values.shape[0], device=self.values.device)
-        begins = index % torch.sym_max(self.sequences[1], 1) == 0
+        begins = index % max(self.sequences[1], 1) == 0
         if given is not None:
             real = torch.ones_like(begins) if self.mask is None else self.mask
             last_real = torch.where(real, index, 0).cummax(0).values.roll(1)

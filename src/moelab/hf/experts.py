@@ -36,7 +36,7 @@ def register(*, backend: str = "auto") -> None:
 def _forward(backend: str, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """[T, D] for tokens [T, D]. Id E, which expert parallelism gives to another rank's slot, becomes an empty slot."""
     w1, w2, b1, b2 = _operands(module)
-    x, ids = hidden_states, top_k_index.masked_fill(top_k_index == w1.shape[0], -1)
+    x, ids = hidden_states, torch.where(top_k_index == w1.shape[0], -1, top_k_index)
     if x.dtype != w1.dtype and not torch.is_autocast_enabled(x.device.type):  # some models keep their norms in fp32
         x = x.to(w1.dtype)
     if activation := _fused_activation(module):

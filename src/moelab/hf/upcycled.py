@@ -1,6 +1,7 @@
 """An `MoE` in an MLP's place. The block gives and takes only tokens, so the mask and the loss go round it."""
 
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -39,18 +40,30 @@ class Call:
         self.wants_gradients = torch.is_grad_enabled()
 
 
-class Calls:
-    """What a model and its upcycled MLPs share.
+class _Thread(threading.local):
+    """Each thread calls the model on its own batch.
 
     Attributes:
         running: the call that is running, if any.
         heard: by an MLP's name, the call that its block was last given, until the MLP takes it.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self) -> None:
         self.running: Call | None = None
         self.heard: dict[str, Call] = {}
+
+
+class Calls:
+    """What a model and its upcycled MLPs share."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.here = model, _Thread()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self.model}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.model, self.here = state["model"], _Thread()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Calls":
         """A copy of the model has its own. A copy of a part, as in PEFT's `modules_to_save`, stays with the model."""
@@ -59,7 +72,7 @@ class Calls:
 
     def overhear(self, name: str, sibling: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if _KEYWORD in kwargs:
-            self.heard[name] = kwargs[_KEYWORD]
+            self.here.heard[name] = kwargs[_KEYWORD]
         return args, {key: value for key, value in kwargs.items() if key != _KEYWORD}
 
 
@@ -103,8 +116,8 @@ class Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self.names, args, strict=False)) | kwargs
-        outer = self.calls.running
-        self.calls.running = call = outer or Call()
+        outer = self.calls.here.running
+        self.calls.here.running = call = outer or Call()
         try:
             if self.decoder:
                 call.mask, call.token_ids, call.position_ids = _tokens(arguments)
@@ -113,7 +126,7 @@ class Forward:
             output, losses = self.inner(*args, **kwargs), call.losses
         finally:
             if outer is None:
-                self.calls.running = call.losses = None
+                self.calls.here.running = call.losses = None
         if outer is not None or not losses:
             return output
         aux_loss = torch.stack([loss.to(losses[-1].device) for loss in losses]).sum()
@@ -158,8 +171,8 @@ class UpcycledMLP(nn.Module):
             sibling.register_forward_pre_hook(partial(self._calls.overhear, self._name), with_kwargs=True)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        heard = self._calls.heard.pop(self._name, None)
-        x, call = hidden_states, self._calls.running or heard
+        heard = self._calls.here.heard.pop(self._name, None)
+        x, call = hidden_states, self._calls.here.running or heard
         if call is None and recomputing():
             raise NotImplementedError(
                 "this model passes no keyword arguments on to its attention, so gradient checkpointing would repeat "

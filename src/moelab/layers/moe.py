@@ -134,10 +134,8 @@ class MoE(nn.Module):
         if not isinstance(y, Tensor) or y.shape != tokens.shape:
             got = list(y.shape) if isinstance(y, Tensor) else type(y).__name__
             raise ValueError(f"the experts must return a tensor [T, D] = {list(tokens.shape)}, got {got}")
-        if not y.requires_grad:
-            return y.view(x.shape)
-        ours = type(experts) is Experts and not experts._forward_hooks  # then no backward pass needs y
-        return reshaped(y if ours else y.clone(), x.shape)
+        unread = not y.requires_grad or (type(experts) is Experts and not experts._forward_hooks)
+        return reshaped(y if unread else y.clone(), x.shape)
 
 
 def _with_its_bound(routing: Routing) -> Routing:

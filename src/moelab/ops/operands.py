@@ -18,7 +18,7 @@ def count_rows(experts: Tensor, max_routes: int | None) -> int:
     refuse_jit_trace()
     if max_routes is not None and not isinstance(max_routes, torch.SymInt):
         check_count("max_routes", max_routes, minimum=0)
-    return experts.numel() if max_routes is None else torch.sym_min(max_routes, experts.numel())
+    return experts.numel() if max_routes is None else min(max_routes, experts.numel())
 
 
 def with_weighed_inputs(

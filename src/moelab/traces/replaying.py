@@ -1,7 +1,6 @@
 """Forcing a trace's choices on a model that is given the same inputs again."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from moelab.gates.ranks import this_rank
 from moelab.traces.calls import Choices, Visit
 from moelab.traces.following import Follower
-from moelab.traces.hooks import intercepts_saving, recomputing
+from moelab.traces.hooks import before, intercepts_saving, recomputing
 from moelab.traces.reading import Trace, load
 from moelab.traces.rows import Rows
 
@@ -43,8 +42,23 @@ def replaying(follower: Follower, trace: Trace | str | os.PathLike[str]) -> Iter
             if layers is None or number in layers:
                 follower.force(hooks, module, script.choices)
         yield
-    if script.owed:
-        warnings.warn("a checkpointed pass is only replayed if its backward pass is inside the block", stacklevel=3)
+    for module in script.owed:
+        _guard(module, follower.name(module))
+
+
+def _guard(module: nn.Module, name: str) -> None:
+    """Recomputed now, the layer would choose freely and get wrong gradients. Its next training pass ends the guard."""
+    hooks = ExitStack()
+
+    def check(args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled():  # the latter in a reentrant checkpoint
+            hooks.close()
+        if recomputing():
+            raise RuntimeError(
+                f"layer {name!r} is checkpointed, so its backward pass must be inside the replay's block"
+            )
+
+    before(hooks, module, check)
 
 
 class _Script:

@@ -1,6 +1,5 @@
 """`fmoe.distributed`: data parallelism in which each parameter has a group of its own."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -21,7 +20,7 @@ class DistributedGroupedDataParallel(nn.Module):
     """After `allreduce_params`, gradients are those of the mean of the losses over the ranks' batches.
 
     A parameter's `dp_comm` tag, by default "dp", names the ranks that hold copies of it. A tag without a group,
-    such as "none", means that it has no copies.
+    such as "none", means that it has no copies. Untagged experts that all those ranks share out get "none".
 
     Args:
         module: the model.
@@ -99,11 +98,12 @@ class DistributedGroupedDataParallel(nn.Module):
                 for parameter in parameters:
                     copies = _members(self.comms[tag]) if (tag := _tag(parameter)) in self.comms else alone
                     if len(copies & served) > 1:
-                        warnings.warn(
-                            f"experts tagged {tag!r} are made equal to other experts of their layer; "
-                            "call its mark_parallel_comm() to keep them apart",
-                            stacklevel=3,
-                        )
+                        if hasattr(parameter, "dp_comm") or not copies <= served:
+                            raise ValueError(
+                                f"the group of {tag!r} would make different experts of a layer equal; "
+                                "give its mark_parallel_comm() the tag of the ranks that hold the same ones"
+                            )
+                        parameter.dp_comm, copies = "none", alone  # type: ignore[attr-defined]
                     batches = _span(copies, served) / _span(copies & slices, served & slices)
                     yield parameter, len(copies) / batches
 

@@ -63,7 +63,7 @@ def topology(ends: Tensor, block: int, height: int, width: int) -> tuple[Tensor,
 
 @_operator(dispatch.blocked_plan, f"(Tensor experts, SymInt num_experts, SymInt num_rows, int height) -> {_SIX}")
 def blocked_plan(experts: Tensor, num_experts: int, num_rows: int, height: int) -> tuple[Tensor, ...]:
-    bound = torch.sym_min(num_rows, num_rows // height + num_experts)
+    bound = min(num_rows, num_rows // height + num_experts)
     shapes = (num_rows,), (num_rows,), experts.shape, (num_experts + 1,), (bound, 3), (1,)
     return tuple(_ints(experts, *shape) for shape in shapes)
 

@@ -64,9 +64,7 @@ def place(
             raise ValueError(f"capacity must be a multiple of block_size {block}, got {capacity}")
         num_rows = num_experts * capacity
     elif block_size is not None:  # never none, so that no product is empty
-        num_rows = (
-            torch.sym_max(1, (num_routes + torch.sym_min(num_routes, num_experts) * (block - 1)) // block) * block
-        )
+        num_rows = max(1, (num_routes + min(num_routes, num_experts) * (block - 1)) // block) * block
     else:
         num_rows = num_routes
     if not torch.compiler.is_exporting() and (num_rows > MAX_ROWS or experts.numel() > MAX_ROWS):
