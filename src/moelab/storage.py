@@ -28,7 +28,7 @@ FORMATS = {
     "run": Format(1, ("config", "corpus", "environment", "parameters", "history", "step_ms", "held_out")),
     "sweep": Format(1, ("runs",)),
     "benchmark": Format(1, ("environment", "rows")),
-    "claims": Format(1, ("profile", "environment", "claims")),
+    "claims": Format(1, ("environment", "claims")),
     "trace": Format(1, ("layers", "recording", "rank", "ranks", "part", "groups", "labels", "end")),
     "model": Format(1, ("changes", "sha256")),
 }

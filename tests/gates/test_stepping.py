@@ -143,6 +143,14 @@ def test_a_compiled_layer_moves(device, frozen):
         assert progress(layer) == (3 * step, 0, step)
 
 
+def test_a_bias_that_a_loader_has_cast_still_feels_a_small_step():
+    layer = moelab.MoE(8, 8, 4, "deepseek_v3", 1)
+    layer.gate.balance_bias = torch.ones(4, dtype=torch.bfloat16)
+    backward(layer, 5)
+    sgd(layer).step()
+    assert (layer.gate.balance_bias - 1).abs().tolist() == pytest.approx([1e-3] * 4, rel=1e-3)
+
+
 def test_a_compiled_optimiser_moves_the_gate():
     layer = tallied()
     step_once = torch.compile(sgd(layer).step, backend="eager")
@@ -189,6 +197,25 @@ def test_under_peft_the_state_moves_only_if_the_adapter_saves_it(tmp_path, train
     assert any(buffer.any() for buffer in model.buffers()) == trains_gate
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(x).output, model.eval()(x).output)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("captured", ["passes", "step", "step and call"])
+def test_replays_of_a_cuda_graph_move_the_gate(device, captured):
+    layer, graph, stream = tallied(device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    optimizer = sgd(layer)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        backward(layer, 3)
+        optimizer.step()
+    with torch.cuda.graph(graph, stream=stream):
+        backward(layer, 3)
+        optimizer.step() if "step" in captured else None
+        moelab.update_gates(layer) if "call" in captured else None
+    for _ in range(2):
+        graph.replay()
+        optimizer.step() if captured == "passes" else None
+    assert progress(layer)[:2] == (9, 0)
 
 
 def step_over_ranks(kind):

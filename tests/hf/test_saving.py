@@ -103,7 +103,7 @@ def test_the_folder_holds_the_arguments_and_dtypes(tmp_path, gate, options, dtyp
     assert_same(loaded := hf.load(tmp_path), model)
     assert torch.equal(torch.get_rng_state(), before)
     assert loaded.generation_config.max_length == 11
-    loaded.save_pretrained(tmp_path / "again")
+    loaded.save_pretrained(tmp_path / "again", variant="mine")
     assert_same(hf.load(tmp_path / "again"), model)
 
 

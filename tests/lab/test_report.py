@@ -169,7 +169,9 @@ def test_text_stays_text_in_both_forms(lab):
 def test_older_and_broken_published_claims_do_not_stop_the_page(lab):
     lab.publish()
     path = lab.figures / "published/01_a/claims.json"
-    old = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("seconds", "notes")}
+    old = {
+        key: value for key, value in json.loads(path.read_text()).items() if key not in ("seconds", "notes", "crc32")
+    }
     path.write_text(json.dumps(old | {"claims": [{"claim": "old", "verdict": "met", "evidence": "once"}]}))
     (lab.figures / "published/02_b/claims.json").write_text("{")
     lab.run()

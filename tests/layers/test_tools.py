@@ -201,6 +201,17 @@ def test_jit_trace_is_refused(device):
             torch.jit.trace(function, x)
 
 
+def test_an_exported_program_has_the_gradients_and_refuses_tangents(device):
+    model, x = Output(8, 8, 4, "deepseek_v3", 2).to(device), torch.randn(5, 8, device=device)
+    exported = torch.export.export(copy.deepcopy(model), (x,)).module()
+    for each in (model, exported):
+        each(x).square().sum().backward()
+    grads = [{name: parameter.grad for name, parameter in each.named_parameters()} for each in (model, exported)]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
+    with pytest.raises(NotImplementedError, match="forward mode"):
+        torch.func.jvp(exported, (x,), (x,))
+
+
 @pytest.mark.parametrize("buffers", [False, True])
 @pytest.mark.parametrize("place", ["disk", "cpu"])
 def test_accelerate_loads_a_checkpoint_and_offloads_a_block(tmp_path, device, place, buffers):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from moelab.ops.plain import is_transformed
+from moelab.ops.plain import is_plain, is_transformed
 
 __all__ = ["Counter"]
 
@@ -104,7 +104,8 @@ class _CountInBackward(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, total: Tensor, amount: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         # Not save_for_backward: another micro-batch may change `total` first, and that is fine.
         ctx.total, ctx.amount = total, amount.clone()
-        return tuple(value.detach() for value in values)  # of views, FSDP2 would warn
+        # FSDP2 warns of views, but a tracer may record this body, where `detach` would cut off the router.
+        return tuple(value.detach() if is_plain(value) else value.view_as(value) for value in values)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -169,6 +169,8 @@ def _update(gates: Iterable[Any], mover: object, overflow: Tensor | None = None)
     moving = [gate for gate in counters if gate.update is not None and not _is_held(gate)]
     pools: dict[str, list[Tensor]] = defaultdict(list)
     for gate in moving:
+        if gate.balance_bias.itemsize < 4:  # a loader has cast it without asking the gate
+            gate.balance_bias = gate.balance_bias.float()
         clock, state = _CLOCKS[gate], _state(gate)
         clock.summed = _ranks(gate)
         clock.before = [tensor.clone() for tensor in state] if clock.summed else []

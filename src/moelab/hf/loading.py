@@ -160,5 +160,7 @@ def _files(folder: Path) -> list[Path]:
     if (whole := folder / SAFE_WEIGHTS_NAME).is_file():
         return [whole]
     if not (index := folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
+        if len(variants := list(folder.glob("model.*.safetensors"))) == 1:
+            return variants
         raise FileNotFoundError(f"{folder} holds neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}")
     return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]

@@ -15,7 +15,7 @@ import torch
 from moelab.kernels import extension
 from moelab.kernels.extension import build
 from moelab.kernels.reference import indices
-from moelab.ops.plain import is_transformed
+from moelab.ops.plain import is_transformed, refuse_forward_mode
 
 BACKENDS = ("auto", "reference", "triton", "cuda")
 
@@ -102,6 +102,7 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
 
 
 def load_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
+    refuse_forward_mode()
     return _import_kernels(resolve_backend(backend, device, dtype))
 
 

@@ -49,6 +49,12 @@ def refuse_transforms(what: str, *tensors: Tensor | None) -> None:
             raise NotImplementedError(f"{what} cannot be differentiated by torch.func or in forward mode")
 
 
+def refuse_forward_mode() -> None:
+    """For the inside of operators, which an exported program calls directly, and whose tangent would be 0."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("moelab's kernels cannot be differentiated in forward mode; an eager MoE layer can")
+
+
 def register_autograd(
     operator: Any, function: Callable[..., Any], save: Callable[..., None], differentiate: Callable[..., Any]
 ) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moelab.ops.backends import running_on
-from moelab.ops.plain import is_plain, is_transformed, is_watched, register_autograd, wants_grad
+from moelab.ops.plain import is_plain, is_transformed, is_watched, refuse_forward_mode, register_autograd, wants_grad
 
 _MANY_TOKENS = 1024  # for fewer, splitting an fp32 weight takes longer than an fp32 product
 _LONGEST_SUM = 4096  # tensor cores truncate as they add, and over more tokens an fp32 gradient would show it
@@ -70,6 +70,7 @@ def _split(values: Tensor, count: int, dim: int) -> Tensor:
 
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
+    refuse_forward_mode()
     with running_on(x.device):
         if _sums_in_fp32(x) and weight.dtype == x.dtype:
             return _wide_product(x, weight.T)

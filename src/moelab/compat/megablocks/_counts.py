@@ -9,6 +9,7 @@ from moelab.checks import check_count
 from moelab.compat.megablocks._arguments import INTEGERS, as_ends, check_kind, narrowed
 from moelab.ops.backends import index_kernels, running_on
 from moelab.ops.operands import FLOATS
+from moelab.ops.plain import refuse_transforms
 
 _INT16_VALUES = 2**15  # from 0 on
 _INT32_MAX = 2**31 - 1
@@ -105,4 +106,5 @@ def replicate(x: Tensor, bins: Tensor, num_outputs: int) -> Tensor:
     check_count("num_outputs", num_outputs, 0, _INT32_MAX)
     if x.shape[1] != len(ends):
         raise ValueError(f"x must have a column for each of the {len(ends)} bins, got shape {list(x.shape)}")
+    refuse_transforms("replicate", x)
     return _Replicate.apply(x, ends.cummax(0).values, num_outputs)  # a bin that ends before it starts is empty
