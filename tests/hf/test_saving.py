@@ -145,6 +145,12 @@ def test_a_plain_model_stays_plain_even_over_an_upcycled_one(tmp_path):
     assert hf.usage(loaded).layers == 2
 
 
+def test_weights_that_were_copied_without_the_record_open_with_their_arguments(tmp_path):
+    (model := spread(hf.upcycle(dense_model(), 4))).save_pretrained(tmp_path)
+    (tmp_path / "moelab.json").unlink()
+    assert_same(hf.load(tmp_path, num_experts=4), model)
+
+
 def test_damaged_weights_are_refused(tmp_path):
     (model := hf.upcycle(dense_model(), 4)).save_pretrained(tmp_path)
     with (tmp_path / "model.safetensors").open("r+b") as file:

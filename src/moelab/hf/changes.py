@@ -67,7 +67,8 @@ def changes_of(model: nn.Module) -> list[dict[str, Any]]:
 def read_record(folder: Path) -> dict[str, Any] | None:
     """The record of a marked folder, once its files have been checked against it."""
     configs = (folder / name for name in ("config.json", "adapter_config.json"))
-    if not any(path.is_file() and MARK.encode() in path.read_bytes() for path in configs):
+    model, adapter = (path.is_file() and MARK.encode() in path.read_bytes() for path in configs)
+    if not (adapter or (model and (folder / RECORD).exists())):  # whole weights open without it, given the arguments
         return None
     record = load_json("model", folder / RECORD)
     for name, digest in record["sha256"].items():

@@ -58,8 +58,9 @@ def _extend(kind: type, **extensions: Callable[..., Any]) -> None:
 def _load_state(load: Callable[..., Any], model: Any, /, state_dict: State, *args: Any, **kwargs: Any) -> Any:
     """Trainer resumes by giving this the saved names, shard by shard, and only logs what it has missed."""
     if getattr(model.config, "_experts_implementation", None) == NAME or upcycled_mlps(model):
-        found, left = own_names(model, _AWAITING_A_SHARD.pop(model, {}) | dict(state_dict))
-        _AWAITING_A_SHARD[model] = left
+        whole, earlier = args[0] if args else kwargs.get("strict", True), _AWAITING_A_SHARD.pop(model, {})
+        found, left = own_names(model, state_dict if whole else earlier | dict(state_dict))
+        _AWAITING_A_SHARD[model] = {} if whole else left
         if found.keys() != state_dict.keys():
             state_dict = found | left
     return load(model, state_dict, *args, **kwargs)
