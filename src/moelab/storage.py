@@ -99,7 +99,7 @@ def check_format(kind: str, content: Any, path: Path) -> dict[str, Any]:
     version, keys = FORMATS[kind]
     if content.get("version") != version:
         raise ValueError(
-            f"{path} has {kind} format {content.get('version')}, but this moelab reads format {version}; upgrade moelab"
+            f"{path} has {kind} format {content.get('version')!r}, but this moelab reads format {version}; upgrade moelab"
         )
     if missing := [key for key in keys if key not in content]:
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}; move it away to start again")

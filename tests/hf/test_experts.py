@@ -78,7 +78,8 @@ def test_logits_gradients_and_generated_tokens_are_eager_s(family, device, calls
     text = model.eval().generate(**batch, max_new_tokens=4, do_sample=False)
     assert not calls
     assert_same(results(model.train(), "moelab", batch), expected)
-    assert calls == ["unfused_moe" if family in UNFUSED else "fused_moe"] * 2
+    norm_outside = family == "ergo" and not experts_of(model)[0].has_post_expert_norm  # as in transformers 5.25
+    assert calls == ["unfused_moe" if family in UNFUSED and not norm_outside else "fused_moe"] * 2
     usage = hf.usage(model)
     assert (len(usage.fused), len(usage.unfused)) == (calls.count("fused_moe"), calls.count("unfused_moe"))
 
