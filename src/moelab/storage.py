@@ -97,10 +97,8 @@ def check_format(kind: str, content: Any, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or content.get("format") != f"moelab.{kind}":
         raise ValueError(f"{path} is not a moelab {kind} file")
     version, keys = FORMATS[kind]
-    if content.get("version") != version:
-        raise ValueError(
-            f"{path} has {kind} format {content.get('version')!r}, but this moelab reads format {version}; upgrade moelab"
-        )
+    if (found := content.get("version")) != version:
+        raise ValueError(f"{path} has {kind} format {found!r}, but this moelab reads format {version}; upgrade moelab")
     if missing := [key for key in keys if key not in content]:
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}; move it away to start again")
     return content
