@@ -131,13 +131,14 @@ class MoEOutput(NamedTuple):
 
 
 # torch.export and torch.func take results apart into tensors. A routing's other values go into the context.
-_MAPPINGS = ("losses", "coefficients")
+_FIELDS, _MAPPINGS = tuple(Routing.__dataclass_fields__), ("losses", "coefficients")
 _Entry = tuple[str, str | None, bool, Any]  # a field, a key within it, whether it is a leaf, and else its value
 
 
 def _take_apart(routing: Routing) -> tuple[list[Any], tuple[_Entry, ...]]:
     leaves, entries = [], []
-    for name, held in vars(routing).items():
+    for name in _FIELDS:
+        held = getattr(routing, name)
         for key, value in held.items() if name in _MAPPINGS else [(None, held)]:
             is_leaf = isinstance(value, Tensor | torch.SymInt)
             leaves += [value] if is_leaf else []

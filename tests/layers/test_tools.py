@@ -215,7 +215,8 @@ def test_an_exported_program_has_the_gradients_and_refuses_tangents(device):
 @pytest.mark.parametrize("buffers", [False, True])
 @pytest.mark.parametrize("place", ["disk", "cpu"])
 def test_accelerate_loads_a_checkpoint_and_offloads_a_block(tmp_path, device, place, buffers):
-    accelerate = pytest.importorskip("accelerate")
+    # Before 1.16, it loads no module's buffers, BatchNorm's included, for a block whose weights alone go to disk.
+    accelerate = pytest.importorskip("accelerate", "1.16" if (place, buffers) == ("disk", False) else None)
 
     def build():
         return nn.Sequential(*(Output(8, 8, 4, "deepseek_v3", 2, shared_experts=1) for _ in range(2))).eval()

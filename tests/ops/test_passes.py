@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from oracle import Case
+from oracle import TOLERANCE, Case, relative_error
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -81,7 +81,8 @@ def test_a_subclass_of_any_operand_sees_the_operator(case):
 
 def test_vmap(call, case):
     x = case.inputs["x"]
-    assert torch.equal(torch.vmap(call)(torch.stack([x, 2 * x]))[1], call(2 * x))
+    y = torch.vmap(call)(torch.stack([2 * x, x]))[1]  # in plain torch, whose last bits are not a kernel's
+    assert relative_error(y, case.expected()["y"]) < TOLERANCE[x.dtype]
 
 
 def test_the_operators_are_well_formed(case):

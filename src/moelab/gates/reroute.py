@@ -96,7 +96,7 @@ class NodeBudget(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        self.shadowed.copy_(torch.tensor([expert in self._given for expert in range(len(self.shadowed))]))
+        self.shadowed.zero_()[sorted(self._given)] = True
 
     def forward(self, scores: Scores, ids: Tensor) -> Tensor:
         source = self.ranks.of_tokens(scores)
