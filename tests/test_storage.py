@@ -10,9 +10,9 @@ import torch
 
 import moelab
 from moelab import parallel, storage
-from moelab.lab import checkpoint
 from moelab.lab.corpus import load_corpus
 from moelab.lab.provenance import code_digest
+from moelab.lab.train import checkpoint
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):

@@ -3,14 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moelab.lab import checkpoint
 from moelab.lab.bench import BALANCED, SKEWED, Case, Load, benchmark, cases, layer_rows
 from moelab.lab.bench.recorded import find_load, short_run_load
 from moelab.lab.config import Config, find_profile
-from moelab.lab.evaluate import pick_windows
-from moelab.lab.model import LanguageModel
 from moelab.lab.study import tables
-from moelab.lab.train import train
+from moelab.lab.train import checkpoint, train
+from moelab.lab.train.evaluate import pick_windows
+from moelab.lab.train.model import LanguageModel
 
 CPU, SMOKE = torch.device("cpu"), find_profile("smoke")
 CASE = Case("tiny", 3, 64, 32, 4, 2, large=False, seconds=0.001, contenders=("moelab",))

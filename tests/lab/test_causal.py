@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from moelab import gates
-from moelab.lab.causal import by_position, sees_future
 from moelab.lab.config import Config
-from moelab.lab.evaluate import evaluate
-from moelab.lab.model import LanguageModel
 from moelab.lab.train import train
+from moelab.lab.train.causal import by_position, sees_future
+from moelab.lab.train.evaluate import evaluate
+from moelab.lab.train.model import LanguageModel
 
 SMALL = Config(dim=16, hidden_dim=16, context=8, batch=4, top_k=2)
 

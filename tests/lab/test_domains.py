@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from moelab.lab.batches import draw, training_windows
 from moelab.lab.config import Config
 from moelab.lab.corpus import load_corpus
 from moelab.lab.train import train
+from moelab.lab.train.batches import draw, training_windows
 
 CONFIG = Config(dim=16, hidden_dim=16, context=8, batch=8, accumulation=4, single_domain=True, steps=4, eval_windows=4)
 ALPHABETS = {"digits": "0123456789", "greek": "αβγδεζηθικ", "latin": "abcdefghij"}

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moelab.lab.config import PROFILES, Config, find_profile
 from moelab.lab.devices import find_device
-from moelab.lab.model import Attention, LanguageModel
+from moelab.lab.train.model import Attention, LanguageModel
 
 SMALL = Config(dim=16, hidden_dim=8, context=8)
 

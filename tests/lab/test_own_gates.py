@@ -10,14 +10,13 @@ import pytest
 import torch
 
 from moelab import gates
-from moelab.lab import capture, checkpoint
 from moelab.lab.config import PROFILES, Config
 from moelab.lab.fingerprint import fingerprint
-from moelab.lab.model import LanguageModel
-from moelab.lab.step import Stepper
 from moelab.lab.study import tables
 from moelab.lab.sweep import run_key, sweep
-from moelab.lab.train import train
+from moelab.lab.train import capture, checkpoint, train
+from moelab.lab.train.model import LanguageModel
+from moelab.lab.train.step import Stepper
 
 SMALL = PROFILES["smoke"].config
 CELL = """

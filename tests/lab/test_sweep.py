@@ -19,7 +19,7 @@ import os, signal, sys
 from dataclasses import replace
 from moelab.lab.config import PROFILES
 from moelab.lab.corpus import load_corpus
-from moelab.lab.step import Stepper
+from moelab.lab.train.step import Stepper
 from moelab.lab.sweep import sweep
 
 take = Stepper.__call__

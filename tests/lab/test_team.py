@@ -11,11 +11,10 @@ import torch
 import torch.distributed as dist
 from processes import launch, rank_device
 
-from moelab.lab import checkpoint
 from moelab.lab.config import PROFILES
 from moelab.lab.corpus import load_corpus
-from moelab.lab.step import Stepper
-from moelab.lab.train import train
+from moelab.lab.train import checkpoint, train
+from moelab.lab.train.step import Stepper
 
 pytestmark = pytest.mark.xdist_group("team")
 # Five sequences a micro-batch, which no number of ranks here divides.

@@ -12,12 +12,12 @@ from moelab.__main__ import main
 from moelab.lab.bench import recorded
 from moelab.lab.config import Config
 from moelab.lab.corpus import load_corpus
-from moelab.lab.step import Stepper
 from moelab.lab.study import Study, traces
 from moelab.lab.study.plots import traces as plots
 from moelab.lab.tracing import trained
 from moelab.lab.tracing.probe import pick_probe
 from moelab.lab.train import train
+from moelab.lab.train.step import Stepper
 from moelab.storage import load_json
 from moelab.traces import analysis, record
 

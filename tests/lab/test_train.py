@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from moelab import gates
-from moelab.lab import checkpoint, provenance
+from moelab.lab import provenance
 from moelab.lab.config import Config
 from moelab.lab.corpus import load_corpus
 from moelab.lab.counts import count
-from moelab.lab.evaluate import evaluate
-from moelab.lab.model import LanguageModel
-from moelab.lab.step import Stepper, learning_rate
-from moelab.lab.train import train
+from moelab.lab.train import checkpoint, train
+from moelab.lab.train.evaluate import evaluate
+from moelab.lab.train.model import LanguageModel
+from moelab.lab.train.step import Stepper, learning_rate
 
 SMALL = Config(dim=32, hidden_dim=32, context=16, batch=8, steps=8, eval_windows=20)
 

@@ -15,11 +15,11 @@ from moelab import gates
 from moelab.checks import check_count
 from moelab.cli.common import Device, Profile, TextField, pairs, parse, show
 from moelab.lab import metrics
-from moelab.lab.checkpoint import identity, require_same_run
 from moelab.lab.config import Config, find_profile
 from moelab.lab.corpus import load_corpus
 from moelab.lab.devices import find_device
 from moelab.lab.factories import build_gate, gate_name, try_gate
+from moelab.lab.identity import identity, require_same_run
 from moelab.lab.memory import check_fits, require_memory
 from moelab.lab.sweep import run_key, sweep
 from moelab.lab.train import train as run_training
@@ -100,7 +100,7 @@ def _processes() -> int:
 def _own_device(name: str, processes: int) -> AbstractContextManager[torch.device]:
     if processes == 1:
         return nullcontext(find_device(name))
-    from moelab.lab.team import joined
+    from moelab.lab.train.team import joined
 
     return joined(name)
 

@@ -12,7 +12,7 @@ from moelab.lab.bench.cases import Case
 from moelab.lab.bench.contenders import Contender
 from moelab.lab.bench.records import Row
 from moelab.lab.devices import compute_dtype
-from moelab.lab.quantization import relative_error, usable_schemes
+from moelab.lab.train.quantization import relative_error, usable_schemes
 from moelab.ops import fused_moe
 from moelab.ops.backends import resolve_backend
 from moelab.ops.eight_bit import fused_moe_8bit

@@ -17,7 +17,7 @@ from moelab.lab.bench.race import Entry, entered, excuse, raced
 from moelab.lab.bench.records import UNIMPORTABLE, Row, checked
 from moelab.lab.bench.roster import CEILING, COMPILED, FLOOR, ROSTER
 from moelab.lab.devices import compute_dtype
-from moelab.lab.quantization import usable_schemes
+from moelab.lab.train.quantization import usable_schemes
 
 
 def layer_rows(case: Case, device: torch.device) -> Iterator[Row]:

@@ -7,17 +7,16 @@ import torch
 
 from moelab import traces
 from moelab.checks import check_choice
-from moelab.lab import checkpoint
 from moelab.lab.bench.cases import SHAPES
 from moelab.lab.bench.loads import BALANCED, SKEWED, Load
 from moelab.lab.config import Config, Profile
 from moelab.lab.corpus import Corpus, load_corpus
 from moelab.lab.devices import autocast, selected
-from moelab.lab.evaluate import pick_windows
 from moelab.lab.factories import gate_name, is_preset
-from moelab.lab.model import LanguageModel
 from moelab.lab.sweep import run_key
-from moelab.lab.train import train
+from moelab.lab.train import checkpoint, train
+from moelab.lab.train.evaluate import pick_windows
+from moelab.lab.train.model import LanguageModel
 
 _CHECKPOINT = "checkpoint.pt"
 _TOKENS = 16384

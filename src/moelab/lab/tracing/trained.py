@@ -14,11 +14,11 @@ from moelab import traces
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.devices import autocast
-from moelab.lab.model import LanguageModel
 from moelab.lab.sweep import run_key
 from moelab.lab.tracing import findings
 from moelab.lab.tracing.probe import Probe, pick_probe
 from moelab.lab.train import train
+from moelab.lab.train.model import LanguageModel
 from moelab.storage import load_json, save_json
 
 PERCENTS = (1, 10, 20, 40, 70, 100)  # of training, after which the probe is traced

@@ -11,18 +11,19 @@ import torch
 from tqdm import tqdm
 
 from moelab.gates.ranks import this_rank
-from moelab.lab import checkpoint as checkpoints
-from moelab.lab.batches import training_windows
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.counts import count
 from moelab.lab.devices import find_device, selected
-from moelab.lab.evaluate import evaluate
+from moelab.lab.identity import identity
 from moelab.lab.memory import check_fits
-from moelab.lab.model import LanguageModel
 from moelab.lab.provenance import describe
-from moelab.lab.quantization import check_schemes, evaluate_quantized
-from moelab.lab.step import Stepper
+from moelab.lab.train import checkpoint as checkpoints
+from moelab.lab.train.batches import training_windows
+from moelab.lab.train.evaluate import evaluate
+from moelab.lab.train.model import LanguageModel
+from moelab.lab.train.quantization import check_schemes, evaluate_quantized
+from moelab.lab.train.step import Stepper
 from moelab.storage import sole_writer
 
 _RECORDS = 40  # points in a run's history, after the first step's
@@ -64,10 +65,9 @@ def train(
     rank, ranks = (0, 1) if expert_ranks is None else this_rank()
     check_fits(config, corpus.vocab_size, device, ranks)
     windows, held_out = training_windows(corpus, config), corpus.windows("held_out", config.context)
-    identity = checkpoints.identity(config, corpus)
     model = LanguageModel(config, corpus.vocab_size).to(device)
     run: dict[str, Any] = {
-        **identity,
+        **identity(config, corpus),
         "environment": describe(device, config.backend),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "history": [],
@@ -78,7 +78,7 @@ def train(
         if expert_ranks is None:
             stepper = Stepper(config, model, windows, device)
         else:
-            from moelab.lab.team import TeamStepper  # its imports take a second
+            from moelab.lab.train.team import TeamStepper  # its imports take a second
 
             stepper = TeamStepper(config, model, windows, device, expert_ranks)
             run["environment"] |= {"ranks": stepper.size, "expert_ranks": expert_ranks}

@@ -12,8 +12,8 @@ from moelab.checks import check_choice
 from moelab.kernels.schemes import SCHEMES
 from moelab.lab.config import Config
 from moelab.lab.devices import autocast
-from moelab.lab.evaluate import evaluate, pick_windows
-from moelab.lab.model import LanguageModel
+from moelab.lab.train.evaluate import evaluate, pick_windows
+from moelab.lab.train.model import LanguageModel
 from moelab.layers.moe import MoE
 from moelab.layers.quantized import quantize
 from moelab.ops.eight_bit import fp8_obstacle

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from moelab.gates.checker import check_gate
 from moelab.gates.gate import Gate
-from moelab.lab.causal import by_position, sees_future
 from moelab.lab.config import Config
 from moelab.lab.counts import Routes, count
 from moelab.lab.devices import autocast
 from moelab.lab.factories import is_preset
-from moelab.lab.model import LanguageModel, next_token_loss
+from moelab.lab.train.causal import by_position, sees_future
+from moelab.lab.train.model import LanguageModel, next_token_loss
 from moelab.layers.moe import MoE
 
 _DECODED_TOGETHER = 16  # micro-batches: few calls of a gate, each on many tokens, in bounded memory

@@ -15,12 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moelab import parallel
 from moelab.checks import check_count
-from moelab.lab.batches import Windows
 from moelab.lab.config import Config
 from moelab.lab.counts import Routes
 from moelab.lab.devices import find_device
-from moelab.lab.model import LanguageModel, next_token_loss
-from moelab.lab.step import CLIP_NORM, Observed, Stepper
+from moelab.lab.train.batches import Windows
+from moelab.lab.train.model import LanguageModel, next_token_loss
+from moelab.lab.train.step import CLIP_NORM, Observed, Stepper
 from moelab.parallel.exchange import gather_objects
 from moelab.parallel.experts import part_like
 from moelab.routing import Routing

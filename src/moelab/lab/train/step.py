@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moelab.lab import capture
-from moelab.lab.batches import Windows, draw
 from moelab.lab.config import Config
 from moelab.lab.counts import Routes
 from moelab.lab.devices import autocast, compute_dtype
 from moelab.lab.factories import gate_name, is_preset
-from moelab.lab.model import LanguageModel
+from moelab.lab.train import capture
+from moelab.lab.train.batches import Windows, draw
+from moelab.lab.train.model import LanguageModel
 from moelab.ops.backends import resolve_backend
 from moelab.routing import Routing
 
