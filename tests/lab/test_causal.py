@@ -11,7 +11,7 @@ from moelab.lab.train.causal import by_position, sees_future
 from moelab.lab.train.evaluate import evaluate
 from moelab.lab.train.model import LanguageModel
 
-SMALL = Config(dim=16, hidden_dim=16, context=8, batch=4, top_k=2)
+SMALL = Config(dim=16, hidden_dim=16, context=8, batch=4, top_k=2, init="uniform", compile=False)
 
 
 def changed_positions(model, device):
@@ -99,7 +99,7 @@ def test_a_planted_leak_lowers_only_the_ordinary_loss(corpus, device):
     [("sinkhorn", []), ("expert_choice", [50] * 16), (lambda *sizes, top_k: gates.create("topk", *sizes), [])],
 )
 def test_calls_are_few_and_large(gate, calls):
-    config = replace(SMALL, gate=gate)
+    config = replace(SMALL, gate=gate).with_recipe("classic")
     model, shapes = LanguageModel(config, 50), []
     model.blocks[0].feed_forward.gate.register_forward_pre_hook(lambda module, given: shapes.append(given[0].shape))
     held_out = evaluate(model, np.random.default_rng(0).integers(50, size=(100, 9)), config)

@@ -13,7 +13,16 @@ from moelab.lab.train import train
 
 CLUSTER = Cluster(2, inside=10, outside=2, flops=100, latency=1)
 SMALL = Config(
-    gate="naive", top_k=2, num_experts=8, dim=16, hidden_dim=16, context=16, batch=8, steps=3, eval_windows=4
+    compile=False,
+    gate="naive",
+    top_k=2,
+    num_experts=8,
+    dim=16,
+    hidden_dim=16,
+    context=16,
+    batch=8,
+    steps=3,
+    eval_windows=4,
 )
 LAYER = {"dim": 64, "hidden_dim": 32, "num_experts": 16, "tokens": 1000}
 

@@ -1,7 +1,6 @@
 """A corpus's domains, and micro-batches that keep to one."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +8,19 @@ import pytest
 from moelab.lab.config import Config
 from moelab.lab.corpus import load_corpus
 from moelab.lab.train import train
-from moelab.lab.train.batches import draw, training_windows
+from moelab.lab.train.batches import Batches
 
-CONFIG = Config(dim=16, hidden_dim=16, context=8, batch=8, accumulation=4, single_domain=True, steps=4, eval_windows=4)
+CONFIG = Config(
+    dim=16,
+    hidden_dim=16,
+    context=8,
+    batch=8,
+    accumulation=4,
+    single_domain=True,
+    steps=4,
+    eval_windows=4,
+    compile=False,
+)
 ALPHABETS = {"digits": "0123456789", "greek": "αβγδεζηθικ", "latin": "abcdefghij"}
 
 
@@ -64,9 +73,9 @@ def test_a_corpus_without_two_domains_is_refused(text_file, tmp_path):
 
 def test_micro_batches_keep_to_a_domain_and_steps_to_the_mixture(tmp_path):
     corpus = load_corpus(write(tmp_path / "texts", {"digits": 70, "latin": 130}))
-    windows, steps = training_windows(corpus, CONFIG), []
+    batches, steps = Batches(corpus, CONFIG), []
     for step in range(300):
-        parts = np.split(draw(windows, CONFIG, np.random.default_rng(step)), 4)
+        parts = np.split(batches(step)[0], 4)
         found = [kinds(corpus.decode(part.flatten())) for part in parts]
         assert all(len(each) == 1 for each in found)
         steps.append([each == {"digits"} for each in found])
@@ -75,8 +84,10 @@ def test_micro_batches_keep_to_a_domain_and_steps_to_the_mixture(tmp_path):
     assert np.mean(steps, 0) == pytest.approx(0.35, abs=0.1)
 
 
-def test_mixed_batches_are_plain_draws(corpus):
-    config = replace(CONFIG, single_domain=False)
-    windows = training_windows(corpus, config)
-    expected = windows[np.random.default_rng(3).integers(len(windows), size=8)]
-    assert np.array_equal(draw(windows, config, np.random.default_rng(3)), expected)
+def test_a_domain_repeats_no_window_and_resumes_in_its_place(tmp_path):
+    batches = Batches(load_corpus(write(tmp_path / "texts", {"digits": 70, "latin": 130})), CONFIG)
+    batches.windows = np.arange(len(batches.windows))
+    drawn = [batches(step)[0] for step in range(len(batches.windows) // CONFIG.batch // 2)]
+    assert len(np.unique(drawn)) == np.size(drawn) > 100
+    for step in (3, 9, 2):
+        assert np.array_equal(batches(step)[0], drawn[step])

@@ -1,23 +1,61 @@
 import math
+from collections import ChainMap
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from moelab.lab.config import PROFILES, Config, find_profile
 from moelab.lab.devices import find_device
-from moelab.lab.train.model import Attention, LanguageModel
+from moelab.lab.train.model import Attention, LanguageModel, initial_parts, rotation
+from moelab.lab.train.speed import flops_per_token
 
-SMALL = Config(dim=16, hidden_dim=8, context=8)
+SMALL = Config(dim=16, hidden_dim=8, context=8, init="uniform")
 
 
-def test_attention_equals_torchs():
-    attention, x = Attention(16, 2), torch.randn(3, 5, 16)
-    heads = [part.unflatten(-1, (2, 8)).transpose(1, 2) for part in attention.project(x).chunk(3, -1)]
-    expected = attention.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
-    torch.testing.assert_close(attention(x, torch.full((5, 5), -math.inf).triu(1)), expected)
+@pytest.mark.parametrize("modern", [False, True])
+def test_attention_equals_its_formula(modern):
+    attention, x = Attention(replace(SMALL, qk_norm=modern)), torch.randn(3, 5, 16)
+    query, key, value = (part.unflatten(-1, (2, 8)).transpose(1, 2) for part in attention.project(x).chunk(3, -1))
+    if modern:  # as complex numbers, which position p turns by p times their angles
+        turns = torch.exp(1j * torch.arange(5)[:, None] * torch.tensor([1, 0.1, 0.01, 0.001]))
+        query, key = (torch.complex(*(8**0.5 * F.normalize(z, dim=-1)).chunk(2, -1)) * turns for z in (query, key))
+    scores = (query @ key.mH).real / 8**0.5 + torch.full((5, 5), -math.inf).triu(1)
+    expected = attention.out((scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
+    torch.testing.assert_close(attention(x, rotation(5, 8, x.device) if modern else None), expected)
+
+
+def test_by_default_a_model_starts_as_the_identity_and_its_logits_are_capped():
+    model = LanguageModel(Config(shared_experts=1), 50)
+    windows = torch.randint(50, (2, 9))
+    torch.testing.assert_close(
+        model.features(windows)[0], F.rms_norm(model.embedding(windows), (64,)), atol=1e-3, rtol=0
+    )
+    assert model.loss(windows)[0].item() == pytest.approx(math.log(50))
+    assert model.blocks[0].feed_forward.experts.w1.var().item() == pytest.approx(1 / 64, rel=0.05)
+    torch.nn.init.normal_(model.head.weight, std=100)
+    assert model(windows)[0].abs().max() == 15
+
+
+@pytest.mark.parametrize("options", [{}, {"dense": True}, {"positions": "learned", "gate": "hash"}], ids=str)
+def test_the_parts_are_those_of_the_whole(options):
+    config = replace(SMALL, **options)
+    parts = [part.state_dict(prefix=f"{name}." if name else "") for name, part in initial_parts(config, 50)]
+    assert len(parts) == 1 + config.layers
+    torch.testing.assert_close(dict(ChainMap(*parts)), dict(LanguageModel(config, 50).state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"dense": True}, {"shared_experts": 1}, {"positions": "learned"}], ids=str)
+def test_the_flops_are_those_that_torch_counts(options):
+    config = replace(SMALL, **options)
+    model, routers = LanguageModel(config, 50), 0 if config.dense else 6 * 2 * 8 * 16
+    dense = LanguageModel(replace(config, dense=True), 50)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        dense.loss(torch.randint(50, (3, 9)))[0].backward()
+    assert flops_per_token(model, 2) == counter.get_total_flops() / 24 + routers
 
 
 def test_later_tokens_change_no_earlier_prediction():
@@ -67,6 +105,13 @@ def test_a_dropless_config_survives_json():
     assert Config.from_json(config.to_json()) == config
 
 
+def test_a_recipe_changes_no_size_and_can_be_undone():
+    config = Config(dim=32, gate="switch", steps=7, learning_rate=0.1)
+    classic = config.with_recipe("classic")
+    assert (classic.optimizer, classic.positions, classic.dim, classic.learning_rate) == ("adamw", "learned", 32, 0.1)
+    assert classic.with_recipe("modern") == config
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -80,6 +125,13 @@ def test_a_dropless_config_survives_json():
         ({"gate_options": {"capacity": 1}}, "no option 'capacity'"),
         ({"traffic_ranks": 3}, "traffic_ranks=3 does not divide num_experts=8"),
         ({"gate": torch.nn.Identity()}, "a function that builds one, got Identity"),
+        ({"optimizer": "sgd"}, "optimizer must be one of 'muon', 'adamw', got 'sgd'"),
+        ({"muon_rate": None}, "muon_rate must be a number"),
+        ({"cool_down": 60}, "cool_down is a share"),
+        ({"betas": 0.9}, "betas must be two numbers"),
+        ({"betas": [0.9, 1]}, "each of betas must be in"),
+        ({"heads": 16}, "rotary positions need heads of even width"),
+        ({"experts": torch.nn.Identity()}, "experts must be module:factory or a function"),
         ({"top_k": 9}, "top_k.* got 9"),
     ],
 )

@@ -15,7 +15,6 @@ from moelab.lab.fingerprint import fingerprint
 from moelab.lab.study import tables
 from moelab.lab.sweep import run_key, sweep
 from moelab.lab.train import capture, checkpoint, train
-from moelab.lab.train.model import LanguageModel
 from moelab.lab.train.step import Stepper
 
 SMALL = PROFILES["smoke"].config
@@ -198,7 +197,7 @@ def with_habit(dim, num_experts, habit):
 
 def stepper(habit, corpus, device):
     config = replace(SMALL, gate=with_habit, gate_options={"habit": habit}, layers=1)
-    return Stepper(config, LanguageModel(config, 256).to(device), corpus.windows("train", config.context), device)
+    return Stepper(config, corpus, device)
 
 
 @pytest.mark.parametrize(("habit", "names"), [("in place", []), ("counts", ["calls"]), ("rebinds", ["total"])])

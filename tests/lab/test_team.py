@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from processes import launch, rank_device
 
+from moelab import gates
 from moelab.lab.config import PROFILES
 from moelab.lab.corpus import load_corpus
 from moelab.lab.train import checkpoint, train
@@ -19,7 +20,18 @@ from moelab.lab.train.step import Stepper
 pytestmark = pytest.mark.xdist_group("team")
 # Five sequences a micro-batch, which no number of ranks here divides.
 CONFIG = replace(PROFILES["smoke"].config, gate="deepseek_v3", top_k=2, batch=10, accumulation=2, traffic_ranks=2)
-CONFIGS = {"moe": CONFIG, "dense": replace(CONFIG, dense=True)}
+
+
+def own_gate(dim, num_experts, top_k):
+    return gates.create("topk", dim, num_experts, top_k)
+
+
+CONFIGS = {
+    "moe": CONFIG,
+    "dense": replace(CONFIG, dense=True),
+    "classic": CONFIG.with_recipe("classic"),
+    "few experts": replace(CONFIG, gate=own_gate, num_experts=2, hidden_dim=10),  # FSDP2 cuts their matrices
+}
 
 
 def run(config, corpus, **options):
@@ -38,11 +50,19 @@ def stop_after_two_steps(corpus, path, **options):
         run(CONFIG, corpus, checkpoint=path, checkpoint_seconds=0, **options)
 
 
+def holds_a_quarter(step, model):
+    assert step > 2
+    assert all(4 * weight.to_local().numel() == weight.numel() for weight in model.parameters())
+
+
 def all_runs(text_file, folder):
     corpus = load_corpus(text_file)
     found = {name: run(config, corpus, expert_ranks=2) for name, config in CONFIGS.items()}
     found["from one"] = run(CONFIG, corpus, checkpoint=folder / "one.pt", expert_ranks=4)
     stop_after_two_steps(corpus, folder / "four.pt", expert_ranks=2)
+    stop_after_two_steps(corpus, folder / "again.pt", expert_ranks=2)
+    dist.barrier()
+    found["from four"] = run(CONFIG, corpus, checkpoint=folder / "again.pt", expert_ranks=1, watch=holds_a_quarter)
     for config, ranks, message in ((CONFIG, 3, "does not divide the 4"), (replace(CONFIG, batch=6), 2, "too small")):
         with pytest.raises(ValueError, match=message):
             run(config, corpus, expert_ranks=ranks)
@@ -64,8 +84,10 @@ def test_ranks_train_and_resume_as_one_process(corpus, text_file, tmp_path):
     for found in world:
         for name, actual in found.items():
             assert_same_run(actual, expected.get(name, expected["moe"]))
-    assert checkpoint.load(tmp_path / "four.pt")["step"] == 2
-    assert_same_run(run(CONFIG, corpus, checkpoint=tmp_path / "four.pt"), expected["moe"])
+    for name, step in (("four.pt", 2), ("one.pt", 4)):
+        assert (checkpoint.load(tmp_path / name)["step"], (tmp_path / name).exists()) == (step, False)
+        assert_same_run(run(CONFIG, corpus, checkpoint=tmp_path / name), expected["moe"])
+        assert list(tmp_path.glob(f"{name}*")) == [tmp_path / name]
 
 
 def test_torchrun_trains_and_reports_once(corpus, text_file, tmp_path, device):

@@ -22,7 +22,17 @@ from moelab.storage import load_json
 from moelab.traces import analysis, record
 
 CPU = torch.device("cpu")
-CONFIG = Config(dim=32, hidden_dim=32, context=16, batch=4, accumulation=2, single_domain=True, steps=4, eval_windows=4)
+CONFIG = Config(
+    dim=32,
+    hidden_dim=32,
+    context=16,
+    batch=4,
+    accumulation=2,
+    single_domain=True,
+    steps=4,
+    eval_windows=4,
+    compile=False,
+)
 LINES = {"sums": "{n} plus 1 makes {n} + 1", "words": "the größte <b>word</b> of all is number {n}"}
 
 

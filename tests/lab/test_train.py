@@ -1,21 +1,24 @@
 import math
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from oracle import relative_error
 
 from moelab import gates
 from moelab.lab import provenance
-from moelab.lab.config import Config
+from moelab.lab.config import RECIPES, Config
 from moelab.lab.corpus import load_corpus
 from moelab.lab.counts import count
 from moelab.lab.train import checkpoint, train
 from moelab.lab.train.evaluate import evaluate
-from moelab.lab.train.model import LanguageModel
-from moelab.lab.train.step import Stepper, learning_rate
+from moelab.lab.train.model import Block, LanguageModel
+from moelab.lab.train.speed import speed
+from moelab.lab.train.step import Stepper, rate_factor
 
-SMALL = Config(dim=32, hidden_dim=32, context=16, batch=8, steps=8, eval_windows=20)
+SMALL = Config(dim=32, hidden_dim=32, context=16, batch=8, steps=8, eval_windows=20, compile=False)
 
 
 def outcome(run):
@@ -44,9 +47,11 @@ def test_every_model_learns(options, corpus, device, best_backend):
     assert run["environment"]["backend"] == best_backend
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("gate", ["noisy_topk", "gshard", "deepseek_v3"])
-def test_resuming_gives_the_unbroken_result(gate, corpus, device, tmp_path, monkeypatch):
-    config, paths = replace(SMALL, gate=gate, top_k=2, accumulation=2), [tmp_path / "a.pt", tmp_path / "b.pt"]
+def test_resuming_gives_the_unbroken_result(gate, recipe, corpus, device, tmp_path, monkeypatch):
+    config = replace(SMALL, gate=gate, top_k=2, accumulation=2).with_recipe(recipe)
+    paths = [tmp_path / "a.pt", tmp_path / "b.pt"]
     unbroken = train(config, corpus, device=device, checkpoint=paths[0], progress=False)
     with monkeypatch.context() as patch:
         interrupt_at(5, patch)
@@ -62,20 +67,28 @@ def test_resuming_gives_the_unbroken_result(gate, corpus, device, tmp_path, monk
 @pytest.mark.gpu
 @pytest.mark.parametrize("gate", gates.names())
 def test_the_cuda_graph_equals_eager_steps(gate, corpus, device):
-    config = replace(SMALL, gate=gate, top_k=2, context=64, batch=64, traffic_ranks=4)
+    config = replace(SMALL, gate=gate, top_k=2, context=64, batch=64, traffic_ranks=4, compile=True)
     replayed = train(config, corpus, device=device, progress=False)
     assert outcome(train(replace(config, cuda_graph=False), corpus, device=device, progress=False)) == outcome(replayed)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"dense": True}, {"gate": "deepseek_v3", "top_k": 2}], ids=str)
+def test_compiling_changes_the_gradients_only_by_rounding(options, corpus, device):
+    config, grads = replace(SMALL, init="uniform", layers=1, context=64, batch=64, cuda_graph=False, **options), []
+    for compile in (False, True):
+        (stepper := Stepper(replace(config, compile=compile), corpus, device))(0)
+        grads.append([parameter.grad for parameter in stepper.model.parameters()])
+    assert 0 < max(relative_error(compiled, eager) for eager, compiled in zip(*grads, strict=True)) < 0.05
 
 
 def test_accumulation_gives_the_whole_batchs_step(corpus):
-    config = replace(SMALL, gate="deepseek_v3", top_k=2, gate_options={"balance_weight": 0.1})
+    config = replace(SMALL, gate="deepseek_v3", top_k=2, gate_options={"balance_weight": 0.1}, init="uniform")
     steps = []
     for accumulation in (1, 4):
-        model = LanguageModel(config, 256)
-        stepper = Stepper(
-            replace(config, accumulation=accumulation), model, corpus.windows("train", 16), torch.device("cpu")
-        )
-        loss, aux_loss, routes = stepper(0)
+        stepper = Stepper(replace(config, accumulation=accumulation), corpus, torch.device("cpu"))
+        model, (loss, aux_loss, routes) = stepper.model, stepper(0)
         steps.append(
             [loss, aux_loss, count(routes), [parameter.grad for parameter in model.parameters()], list(model.buffers())]
         )
@@ -83,17 +96,89 @@ def test_accumulation_gives_the_whole_batchs_step(corpus):
     assert model.blocks[0].feed_forward.gate.balance_bias.abs().max() == pytest.approx(1e-3)
 
 
-def test_the_learning_rate_rises_then_falls_to_a_tenth():
-    rates = [learning_rate(replace(SMALL, steps=1000, learning_rate=1), step) for step in range(1000)]
-    assert [rates[0], np.argmax(rates), rates[500], rates[-1]] == pytest.approx([0.02, 49, 0.55, 0.1], abs=1e-4)
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("modern", {0: 1 / 30, 29: 1, 400: 1, 700: 0.5, 999: 1 / 600}),
+        ("classic", {0: 0.02, 49: 0.9947, 250: 0.8682, 500: 0.55, 999: 0.1}),
+    ],
+)
+def test_the_schedule(recipe, expected):
+    config = Config(steps=1000).with_recipe(recipe)
+    assert {step: rate_factor(config, step) for step in expected} == pytest.approx(expected, abs=1e-4)
+
+
+def test_each_part_gets_its_rate(corpus):
+    """A first step of Adam moves every weight by the rate, and one of Muon has about the rate for its norm."""
+    rates = {"muon_rate": 0.5, "learning_rate": 0.01, "embedding_rate": 0.02, "router_rate": 0.03}
+    stepper = Stepper(replace(SMALL, init="uniform", warm_up=0, **rates), corpus, torch.device("cpu"))
+    before = deepcopy(dict(stepper.model.named_parameters()))
+    stepper(0)
+    moved = {name: (weight - before[name]).detach() for name, weight in stepper.model.named_parameters()}
+    names = "head.weight", "embedding.weight", "blocks.0.feed_forward.gate.score.weight"
+    assert [moved[name].abs().max().item() for name in names] == pytest.approx([0.01, 0.02, 0.03], rel=1e-3)
+    for name in ("blocks.0.attention.project.weight", "blocks.1.feed_forward.experts.w1"):
+        norms = torch.linalg.matrix_norm(moved[name].view(-1, 32, 32), 2)
+        assert 0.33 < norms[norms > 0].min() <= norms.max() < 0.61
+
+
+def test_a_run_reports_its_speed_and_how_often_it_saw_the_corpus(corpus, device):
+    run = train(SMALL, corpus, device=device, progress=False)
+    assert run["epochs"] == pytest.approx(8 * 8 * 16 / len(corpus.train), rel=1e-3)
+    model, two_cards = LanguageModel(SMALL, 256), {"device": "NVIDIA H100 80GB HBM3", "ranks": 2}
+    assert run["speed"] == speed(model, run)
+    flops = 6 * (2 * (4 * 32 + 8 + 2 * 3 * 32) + 256) * 32 + 12 * 2 * 32 * 16
+    assert speed(model, run | {"step_ms": [1, 2, 90], "environment": two_cards}) == pytest.approx(
+        {"tokens_per_second": 64_000, "flops_per_token": flops, "mfu": 64_000 * flops / 1978e12}
+    )
+    assert speed(model, run | {"environment": {"device": "CPU"}})["mfu"] is None
+
+
+class Linear(torch.nn.Module):
+    """Experts of one layer."""
+
+    def __init__(self, dim, hidden_dim, num_experts):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(num_experts, dim, dim))
+
+    def forward(self, x, routing):
+        shares = torch.nn.functional.one_hot(routing.experts.long(), len(self.weight)) * routing.weights[..., None]
+        return torch.einsum("te,eoi,ti->to", shares.sum(1).type_as(x), self.weight, x)
+
+
+def first_block_dense(config, vocab_size):
+    model = LanguageModel(config, vocab_size)
+    model.blocks[0] = Block(replace(config, dense=True), 0)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("own", "layers"), [({"experts": Linear}, 2), ({"model": first_block_dense}, 1)], ids=["experts", "model"]
+)
+def test_the_users_experts_and_model_train(own, layers, corpus, device, tmp_path):
+    config, path = replace(SMALL, steps=50, compile=True, **own), tmp_path / "run.pt"
+    run = train(config, corpus, device=device, checkpoint=path, progress=False)
+    assert run["held_out"]["causal_loss"] == run["held_out"]["loss"] < 2
+    assert len(run["held_out"]["demand"]) == layers
+    saved = checkpoint.load(path)["model"]
+    assert saved[f"blocks.1.feed_forward.experts.{'weight' if 'experts' in own else 'w2'}"].any()
+    assert Config.from_json(run["config"]).factories() == config.factories() != {}
+    with pytest.raises(ValueError, match="belongs to another run"):
+        train(replace(config, experts=None, model=None), corpus, device=device, checkpoint=path)
+
+
+def test_a_model_of_another_kind_is_refused(corpus):
+    with pytest.raises(TypeError, match="must return a LanguageModel, got Identity"):
+        train(replace(SMALL, model=torch.nn.Identity), corpus)
 
 
 def test_evaluation_weighs_tokens_equally_and_lifts_the_capacity(corpus):
     windows = corpus.windows("held_out", 16)[:11]
-    tight = replace(SMALL, gate_options={"capacity_factor": 0.5})
+    loose = replace(SMALL, init="uniform")
+    tight = loose.with_options(capacity_factor=0.5)
     model = LanguageModel(tight, 256)
     result = evaluate(model, windows, tight)
-    dropless = LanguageModel(SMALL, 256).loss(torch.from_numpy(windows.astype(np.int64)))[0].item()
+    dropless = LanguageModel(loose, 256).loss(torch.from_numpy(windows.astype(np.int64)))[0].item()
     assert result["dropless_loss"] == pytest.approx(dropless, abs=1e-5)
     assert result["loss"] != pytest.approx(dropless, abs=1e-5)
     assert np.sum(result["demand"], 1).tolist() == [11 * 16 * 2] * 2
@@ -122,7 +207,13 @@ def test_training_shows_progress_and_leaves_the_callers_random_state(corpus, cap
 def test_divergence_is_reported_and_spares_the_checkpoint(corpus, tmp_path):
     path = tmp_path / "run.pt"
     with pytest.raises(FloatingPointError, match="lower the learning rate"):
-        train(replace(SMALL, learning_rate=1e30), corpus, checkpoint=path, checkpoint_seconds=0, progress=False)
+        train(
+            replace(SMALL, muon_rate=1e30, weight_decay=1),
+            corpus,
+            checkpoint=path,
+            checkpoint_seconds=0,
+            progress=False,
+        )
     assert all(tensor.isfinite().all() for tensor in checkpoint.load(path)["model"].values())
 
 

@@ -5,71 +5,138 @@ import math
 import uuid
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 
-from moelab.checks import check_count, check_number
-from moelab.lab.factories import Factory, build_gate, find_factory, gate_name, is_preset
+from moelab.checks import check_choice, check_count, check_number
+from moelab.lab.factories import Factory, build_gate, build_own, find_factory, gate_name, is_preset
 from moelab.lab.fingerprint import fingerprint
 from moelab.layers.moe import MoE
 from moelab.ops.backends import resolve_backend
+
+_CHOICES = {
+    "positions": ("rotary", "learned"),
+    "norms": ("fixed", "learned"),
+    "init": ("zero", "uniform"),
+    "optimizer": ("muon", "adamw"),
+    "schedule": ("linear", "cosine"),
+}
+_NUMBERS = dict.fromkeys(("learning_rate", "muon_rate", "logit_cap", "clip_norm"), True)  # whether 0 is refused
+_NUMBERS |= dict.fromkeys(
+    ("embedding_rate", "router_rate", "weight_decay", "warm_up", "cool_down", "final_rate"), False
+)
+_OPTIONAL = ("logit_cap", "clip_norm", "embedding_rate", "router_rate")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """A model and how to train it. docs/lab.md describes each field."""
 
+    # The model
     dim: int = 64
     layers: int = 2
     heads: int = 2
+    positions: str = "rotary"
+    qk_norm: bool = True
+    norms: str = "fixed"
+    logit_cap: float | None = 15.0
+    init: str = "zero"
+    model: str | Factory | None = None
+    # Its feed-forward layers
     hidden_dim: int = 64
     num_experts: int = 8
     gate: str | Factory = "topk"
     top_k: int | None = None
     gate_options: Mapping[str, Any] = field(default_factory=dict)
+    experts: str | Factory | None = None
     shared_experts: int = 0
     activation: str = "swiglu"
     dense: bool = False
     backend: str = "auto"
+    # The batches
     context: int = 64
     batch: int = 16
     accumulation: int = 1
     single_domain: bool = False
-    steps: int = 300
+    replacement: bool = False
+    # The optimiser
+    optimizer: str = "muon"
+    muon_rate: float = 0.02
     learning_rate: float = 6e-3
+    embedding_rate: float | None = 0.2
+    router_rate: float | None = 3e-3
+    betas: tuple[float, float] = (0.8, 0.95)
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    # The schedule
+    steps: int = 300
+    warm_up: float = 0.03
+    cool_down: float = 0.6
+    schedule: str = "linear"
+    final_rate: float = 0.0
+    # The run
     eval_windows: int = 512
     traffic_ranks: int = 1
     keep_routes: bool = False
+    compile: bool = True
     cuda_graph: bool = True
+    deterministic: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:
+        self._check_each()
+        if misplaced := [name for name in self.gate_options if hasattr(self, name)]:
+            raise ValueError(f"{misplaced[0]} is a field of the config, not an option of the gate")
+        for whole, part in (("dim", "heads"), ("batch", "accumulation"), ("num_experts", "traffic_ranks")):
+            if getattr(self, whole) % getattr(self, part):
+                raise ValueError(f"{part}={getattr(self, part)} does not divide {whole}={getattr(self, whole)}")
+        if self.positions == "rotary" and self.dim // self.heads % 2:
+            raise ValueError(f"rotary positions need heads of even width, got dim={self.dim} and heads={self.heads}")
+        # Never the user's code: a config may come from a file, and opening a file must run no code that it names.
+        if is_preset(self.gate):
+            with torch.device("meta"):
+                self._build_layer()  # so that a sweep fails before its first run, not at its last
+
+    def _check_each(self) -> None:
         for name in ("dim", "layers", "heads", "context", "batch", "accumulation", "steps", "eval_windows"):
             check_count(name, getattr(self, name))
         for name in ("num_experts", "traffic_ranks"):
             check_count(name, getattr(self, name))
         check_count("seed", self.seed, minimum=0, maximum=2**32 - 1)
-        flags = dict.fromkeys(("dense", "single_domain", "keep_routes", "cuda_graph"), bool)
+        flags = {each.name: bool for each in fields(self) if each.type is bool}
         for name, kind in (*flags.items(), ("gate_options", Mapping)):
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be a {kind.__name__}, got {getattr(self, name)!r}")
-        if isinstance(self.gate, nn.Module) or not (isinstance(self.gate, str) or callable(self.gate)):
-            given = type(self.gate).__name__
-            raise TypeError(f"gate must be a preset, module:factory or a function that builds one, got {given}")
-        if misplaced := [name for name in self.gate_options if hasattr(self, name)]:
-            raise ValueError(f"{misplaced[0]} is a field of the config, not an option of the gate")
-        check_number("learning_rate", self.learning_rate, positive=True)
-        for whole, part in (("dim", "heads"), ("batch", "accumulation"), ("num_experts", "traffic_ranks")):
-            if getattr(self, whole) % getattr(self, part):
-                raise ValueError(f"{part}={getattr(self, part)} does not divide {whole}={getattr(self, whole)}")
-        # Never the user's gate: a config may come from a file, and opening a file must run no code that it names.
-        if is_preset(self.gate):
-            with torch.device("meta"):
-                self.build_layer()  # so that a sweep fails before its first run, not at its last
+        for name, choices in _CHOICES.items():
+            check_choice(name, getattr(self, name), choices)
+        for name, positive in _NUMBERS.items():
+            if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
+                check_number(name, value, positive=positive)
+            if name in ("warm_up", "cool_down", "final_rate") and value > 1:
+                raise ValueError(f"{name} is a share, from 0 to 1, got {value}")
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise TypeError(f"betas must be two numbers, got {self.betas!r}")
+        object.__setattr__(self, "betas", tuple(self.betas))
+        for beta in self.betas:
+            check_number("each of betas", beta, below=1)
+        for name, given in (("gate", self.gate), ("experts", self.experts or ""), ("model", self.model or "")):
+            if isinstance(given, nn.Module) or not (isinstance(given, str) or callable(given)):
+                ways = f"{'a preset, ' * (name == 'gate')}module:factory or a function that builds one"
+                raise TypeError(f"{name} must be {ways}, got {type(given).__name__}")
+
+    def factories(self) -> dict[str, str]:
+        """The names of the user's own gate, experts and model."""
+        given = {"gate": None if is_preset(self.gate) else self.gate, "experts": self.experts, "model": self.model}
+        return {name: gate_name(factory) for name, factory in given.items() if factory is not None}
+
+    def with_recipe(self, name: str) -> Self:
+        """A copy of the same sizes and gate that is built and trained as one of `RECIPES` says."""
+        check_choice("recipe", name, RECIPES)
+        return replace(self, **RECIPES[name])
 
     def with_options(self, **options: Any) -> Self:
         """A copy whose gate has `options` as well."""
@@ -82,6 +149,13 @@ class Config:
             return build_gate(self.gate, self.dim, self.num_experts, self.top_k, **self.gate_options)
 
     def build_layer(self) -> MoE:
+        layer = self._build_layer()
+        if self.experts is not None:
+            own = build_own("experts", self.experts, nn.Module, self.dim, self.hidden_dim, self.num_experts)
+            layer.add_module("experts", own)
+        return layer
+
+    def _build_layer(self) -> MoE:
         layer_of = partial(
             MoE,
             self.dim,
@@ -113,13 +187,24 @@ class Config:
 
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity, so a dropless capacity factor becomes the text "Infinity"."""
-        fields = vars(self) | {"gate": gate_name(self.gate), "gate_options": dict(self.gate_options)}
-        return json.loads(json.dumps(fields), parse_constant=str)
+        values = vars(self) | self.factories() | {"gate_options": dict(self.gate_options)}
+        return json.loads(json.dumps(values), parse_constant=str)
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        options = {name: math.inf if value == "Infinity" else value for name, value in fields["gate_options"].items()}
-        return cls(**{**fields, "gate_options": options})
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        """A record without the fields of a recipe was made with the classic one."""
+        options = {name: math.inf if value == "Infinity" else value for name, value in saved["gate_options"].items()}
+        return cls(**{**_CLASSIC, **saved, "gate_options": options})
+
+
+# GPT-2's way, which most of the gates' papers follow.
+_CLASSIC: dict[str, Any] = {
+    **{"positions": "learned", "qk_norm": False, "norms": "learned", "logit_cap": None, "init": "uniform"},
+    **{"optimizer": "adamw", "embedding_rate": None, "router_rate": None, "betas": (0.9, 0.95)},
+    **{"weight_decay": 0.1, "clip_norm": 1.0, "replacement": True, "compile": False},
+    **{"warm_up": 0.05, "cool_down": 1.0, "schedule": "cosine", "final_rate": 0.1},
+}
+RECIPES = {"modern": {name: getattr(Config, name) for name in _CLASSIC}, "classic": _CLASSIC}
 
 
 class Profile(NamedTuple):
@@ -129,7 +214,7 @@ class Profile(NamedTuple):
     config: Config
 
 
-_SMOKE = Config(dim=16, hidden_dim=16, context=16, batch=4, steps=4, eval_windows=4)
+_SMOKE = Config(dim=16, hidden_dim=16, context=16, batch=4, steps=4, eval_windows=4, compile=False)
 _GPU = Config(
     dim=256,
     layers=4,
@@ -141,7 +226,7 @@ _GPU = Config(
     steps=500,
     learning_rate=3e-3,
     eval_windows=1024,
-)
+).with_recipe("classic")
 PROFILES = {
     "smoke": Profile("smoke", "cpu", 256, _SMOKE),
     "cpu": Profile("cpu", "cpu", 512, Config()),

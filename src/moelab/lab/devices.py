@@ -1,5 +1,8 @@
 """Where experiments run, and in what precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 
@@ -24,6 +27,20 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def autocast(device: torch.device) -> torch.autocast:
     # Cached casts of the weights would go stale inside a CUDA graph.
     return torch.autocast(device.type, torch.bfloat16, compute_dtype(device) == torch.bfloat16, cache_enabled=False)
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Fused attention's backward pass, and the compiler's choice of reductions, repeat only in this mode."""
+    flags = torch.utils.deterministic
+    mode, fill = torch.get_deterministic_debug_mode(), flags.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    flags.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+        flags.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
 def selected(device: torch.device) -> torch.cuda.device:

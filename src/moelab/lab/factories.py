@@ -1,4 +1,4 @@
-"""Building a gate from a preset's name or from the user's own factory."""
+"""Building a gate from a preset's name, and a gate, experts or a model from the user's own factory."""
 
 import importlib
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -17,6 +17,7 @@ from moelab.gates.properties import takes
 from moelab.lab.provenance import digest
 
 Factory = Callable[..., nn.Module]
+Built = TypeVar("Built", bound=nn.Module)
 
 
 def is_preset(gate: str | Factory) -> bool:
@@ -34,14 +35,22 @@ def gate_name(gate: str | Factory) -> str:
 def build_gate(gate: str | Factory, dim: int, num_experts: int, top_k: int | None = None, **options: Any) -> nn.Module:
     if is_preset(gate):
         return gates.create(gate_name(gate), dim, num_experts, top_k, **options)
-    factory = find_factory(gate)
-    with _blamed(f"gate {gate_name(gate)!r} raised"):
-        built = factory(dim, num_experts, **options, **({} if top_k is None else {"top_k": top_k}))
-    if not isinstance(built, nn.Module):
-        raise TypeError(f"gate {gate_name(gate)!r} must return a torch.nn.Module, got {type(built).__name__}")
+    built = build_own(
+        "gate", gate, nn.Module, dim, num_experts, **options, **({} if top_k is None else {"top_k": top_k})
+    )
     for name, size in (("dim", dim), ("num_experts", num_experts)):
         if getattr(built, name, size) != size:
             raise ValueError(f"gate {gate_name(gate)!r} was asked for {name}={size}, but has {getattr(built, name)}")
+    return built
+
+
+def build_own(what: str, given: str | Factory, kind: type[Built], /, *arguments: Any, **options: Any) -> Built:
+    factory = find_factory(given, what)
+    with _blamed(f"{what} {gate_name(given)!r} raised"):
+        built = factory(*arguments, **options)
+    if not isinstance(built, kind):
+        wanted = "torch.nn.Module" if kind is nn.Module else kind.__name__
+        raise TypeError(f"{what} {gate_name(given)!r} must return a {wanted}, got {type(built).__name__}")
     return built
 
 
@@ -52,19 +61,19 @@ def try_gate(name: str, gate: nn.Module, x: torch.Tensor) -> None:
         gate(x, None, **extras)
 
 
-def find_factory(gate: str | Factory) -> Factory:
+def find_factory(gate: str | Factory, what: str = "gate") -> Factory:
     """Import "module:factory" or "path.py:factory". Like any import, it reads the file once in a process."""
     if not isinstance(gate, str):
         return gate
     source, _, attribute = gate.rpartition(":")
     if not source or not attribute:
-        raise ValueError(f"a gate of your own is named module:factory or path.py:factory, got {gate!r}")
-    with _blamed(f"cannot import {source!r} for gate {gate!r}:"):
+        raise ValueError(f"your own {what} must be named module:factory or path.py:factory, got {gate!r}")
+    with _blamed(f"cannot import {source!r} for {what} {gate!r}:"):
         module = _import_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import(source)
     if not hasattr(module, attribute):
-        raise ValueError(f"{getattr(module, '__file__', None) or source} has no {attribute!r} for gate {gate!r}")
+        raise ValueError(f"{getattr(module, '__file__', None) or source} has no {attribute!r} for {what} {gate!r}")
     if not callable(factory := getattr(module, attribute)) or isinstance(factory, nn.Module):
-        raise TypeError(f"gate {gate!r} must be a function or class that builds a gate, got {type(factory).__name__}")
+        raise TypeError(f"{what} {gate!r} must be a function or class that builds one, got {type(factory).__name__}")
     return factory
 
 

@@ -25,12 +25,13 @@ def check_fits(config: Config, vocab_size: int, device: torch.device, ranks: int
     dim, layers, pre = config.dim, config.layers, find_activation(config.activation).parts * config.hidden_dim
     routed = 1 if config.dense else config.num_experts
     parameters = layers * (4 * dim + (routed + config.shared_experts) * (pre + config.hidden_dim)) * dim
-    parameters += (2 * vocab_size + config.context) * dim
+    parameters += 2 * vocab_size * dim
     tokens = config.batch // config.accumulation * config.context // ranks
-    kept = layers * ((8 * dim + pre) * compute_dtype(device).itemsize + 8 * routed) + 8 * vocab_size  # for each token
-    # A weight and AdamW's two moments stand beside first the activations, and then the gradients.
-    step = 12 * parameters // ranks + max(tokens * kept + 4 * config.context**2, 4 * parameters // ranks)
+    kept = layers * ((8 * dim + pre) * compute_dtype(device).itemsize + 8 * routed) + 4 * vocab_size  # for each token
+    # A weight and its moments stand beside first the activations, and then the gradients.
+    step = (8 if config.optimizer == "muon" else 12) * parameters // ranks + max(tokens * kept, 4 * parameters // ranks)
     sizes = ("layers", "dim", "hidden_dim", "num_experts", "batch", "context")
     what = f"training with {', '.join(f'{name}={getattr(config, name)}' for name in sizes)}"
     require_memory(what, step + 8 * config.batch * config.context, device)
-    require_memory(what, 4 * parameters + layers * _BLOCK_OBJECTS, torch.device("cpu"))  # where the model is built
+    built = parameters if ranks == 1 else parameters // layers  # on the host, where a team makes a block at a time
+    require_memory(what, 4 * built + layers * _BLOCK_OBJECTS, torch.device("cpu"))

@@ -12,7 +12,6 @@ from moelab.lab.bench.loads import BALANCED, SKEWED, Load
 from moelab.lab.config import Config, Profile
 from moelab.lab.corpus import Corpus, load_corpus
 from moelab.lab.devices import autocast, selected
-from moelab.lab.factories import gate_name, is_preset
 from moelab.lab.sweep import run_key
 from moelab.lab.train import checkpoint, train
 from moelab.lab.train.evaluate import pick_windows
@@ -29,7 +28,7 @@ def find_load(text: str, device: torch.device, source: str | None = None, text_f
     for load in (BALANCED, SKEWED):
         if text == load.name:
             return load
-    if not (path := Path(text, _CHECKPOINT)).is_file():
+    if not checkpoint.exists(path := Path(text, _CHECKPOINT)):
         folder, _, layer = (text, "", "") if Path(text).is_dir() else text.rpartition(":")
         if folder and any(Path(folder).glob("*.parquet")):
             return _traced(folder, layer)
@@ -78,8 +77,8 @@ def _recorded(path: Path, corpus: Corpus, device: torch.device, tokens: int) -> 
     """The ids that the last layer gives to about so many `tokens` of held-out text."""
     saved = checkpoint.load(path)
     config, trained_on = Config.from_json(saved["run"]["config"]), saved["run"]["corpus"]
-    if config.dense or not is_preset(config.gate):  # building the user's gate would run code that a file names
-        kind = "is dense" if config.dense else f"has the gate {gate_name(config.gate)}"
+    if config.dense or config.factories():  # building the user's parts would run code that a file names
+        kind = "is dense" if config.dense else "has the {} {}".format(*next(iter(config.factories().items())))
         raise ValueError(f"only a preset's routing can be recorded, but the model in {path.parent} {kind}")
     if trained_on["fingerprint"] != corpus.fingerprint:
         raise ValueError(
@@ -87,7 +86,7 @@ def _recorded(path: Path, corpus: Corpus, device: torch.device, tokens: int) -> 
         )
     config = replace(config, backend="auto", eval_windows=-(-tokens // config.context))
     model = LanguageModel(config, corpus.vocab_size).to(device).eval()
-    model.load_state_dict(saved["model"])
+    checkpoint.restore(path, saved, model)
     windows = pick_windows(corpus.windows("held_out", config.context), config, device)[:, :-1]
     with selected(device), autocast(device):
         ids = [model.features(batch)[1][-1].experts for batch in windows.split(config.batch // config.accumulation)]

@@ -50,7 +50,7 @@ def train_traced(
 def _trace(model: LanguageModel, probe: Probe, size: int, step: int, path: Path) -> None:
     if path.exists():  # a killed run came this far, but its checkpoint did not
         shutil.rmtree(path)
-    tokens = torch.from_numpy(probe.tokens).to(model.position.device)
+    tokens = torch.from_numpy(probe.tokens).to(model.device)
     with traces.record(model.eval(), path) as recorder, autocast(tokens.device):
         for start in range(0, len(tokens), size):
             recorder.label(step=step, domain=probe.domains[start : start + size])

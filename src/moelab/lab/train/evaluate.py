@@ -14,9 +14,8 @@ from moelab.gates.gate import Gate
 from moelab.lab.config import Config
 from moelab.lab.counts import Routes, count
 from moelab.lab.devices import autocast
-from moelab.lab.factories import is_preset
 from moelab.lab.train.causal import by_position, sees_future
-from moelab.lab.train.model import LanguageModel, next_token_loss
+from moelab.lab.train.model import LanguageModel
 from moelab.layers.moe import MoE
 
 _DECODED_TOGETHER = 16  # micro-batches: few calls of a gate, each on many tokens, in bounded memory
@@ -31,7 +30,7 @@ def pick_windows(windows: np.ndarray, config: Config, device: torch.device) -> T
 @torch.no_grad()
 def evaluate(model: LanguageModel, windows: np.ndarray, config: Config) -> dict[str, Any]:
     """Score evenly spaced `windows` in micro-batches of the training size, so that capacity means the same."""
-    device = model.position.device
+    device = model.device
     tokens, size = pick_windows(windows, config, device), config.batch // config.accumulation
 
     was_training = model.training
@@ -47,13 +46,23 @@ def evaluate(model: LanguageModel, windows: np.ndarray, config: Config) -> dict[
 
 def _is_causal(model: LanguageModel, config: Config) -> bool:
     """Routing by position would rob a causal gate of the past too. The user's gate is probed, not taken on trust."""
-    if config.dense or is_preset(config.gate):
+    if config.dense or not {"gate", "model"} & config.factories().keys():
         return sees_future(model) != "always"
-    gate = next(layer.gate for layer in model.modules() if isinstance(layer, MoE))
+    return all(_probe(block, config.dim) for block in model.blocks[: None if config.model else 1])
+
+
+def _probe(block: Any, dim: int) -> bool:
+    sharded = hasattr(block, "unshard")
+    if sharded:
+        block.unshard()
     try:
-        return check_gate(gate, dim=config.dim, only="causality")["causality"].verdict == "passed"
+        gates = (layer.gate for layer in block.modules() if isinstance(layer, MoE))
+        return all(check_gate(gate, dim=dim, only="causality")["causality"].verdict == "passed" for gate in gates)
     except TypeError:  # it holds something that cannot be copied
         return False
+    finally:
+        if sharded:
+            block.reshard()
 
 
 def _score(model: LanguageModel, windows: Tensor, size: int, ranks: int = 1) -> tuple[float, dict[str, Any]]:
@@ -69,13 +78,9 @@ def _score(model: LanguageModel, windows: Tensor, size: int, ranks: int = 1) -> 
 
 
 def _score_causally(model: LanguageModel, windows: Tensor, size: int) -> float:
-    losses = []
+    groups = windows.tensor_split(math.ceil(len(windows) / (_DECODED_TOGETHER * size)))
     with by_position(model):
-        for group in windows.tensor_split(math.ceil(len(windows) / (_DECODED_TOGETHER * size))):
-            features = model.features(group[:, :-1])[0]
-            # The logits are the largest tensor by far, so they are made a micro-batch at a time.
-            for part, batch in zip(features.split(size), group.split(size), strict=True):
-                losses.append(next_token_loss(model.head(part), batch) * len(batch))
+        losses = [model.loss(group, size)[0] * len(group) for group in groups]
     return torch.stack(losses).sum().item() / len(windows)
 
 

@@ -19,10 +19,10 @@ from moelab.lab.identity import identity
 from moelab.lab.memory import check_fits
 from moelab.lab.provenance import describe
 from moelab.lab.train import checkpoint as checkpoints
-from moelab.lab.train.batches import training_windows
 from moelab.lab.train.evaluate import evaluate
 from moelab.lab.train.model import LanguageModel
 from moelab.lab.train.quantization import check_schemes, evaluate_quantized
+from moelab.lab.train.speed import speed
 from moelab.lab.train.step import Stepper
 from moelab.storage import sole_writer
 
@@ -30,7 +30,7 @@ _RECORDS = 40  # points in a run's history, after the first step's
 Watch = Callable[[int, LanguageModel], None]
 
 
-class _Schedule(NamedTuple):
+class _Saving(NamedTuple):
     """Where to save a checkpoint, how often, and after which steps in any case."""
 
     path: Path
@@ -60,47 +60,45 @@ def train(
     `watch(step, model)` is called after each step, from 1, and before that step's checkpoint. It must leave the
     model as it finds it, and its time counts in `step_ms`.
     """
-    check_schemes(schemes, config, find_device(device))
     device, path = find_device(device), None if checkpoint is None else Path(checkpoint)
     rank, ranks = (0, 1) if expert_ranks is None else this_rank()
+    check_schemes(schemes, config, device, ranks)
     check_fits(config, corpus.vocab_size, device, ranks)
-    windows, held_out = training_windows(corpus, config), corpus.windows("held_out", config.context)
-    model = LanguageModel(config, corpus.vocab_size).to(device)
-    run: dict[str, Any] = {
-        **identity(config, corpus),
-        "environment": describe(device, config.backend),
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "history": [],
-        "step_ms": [],
-    }
+    held_out = corpus.windows("held_out", config.context)
     claim = sole_writer(path) if path and rank == 0 else nullcontext()
     with claim, selected(device), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        run: dict[str, Any] = {**identity(config, corpus), "environment": describe(device, config.backend)}
         if expert_ranks is None:
-            stepper = Stepper(config, model, windows, device)
+            stepper = Stepper(config, corpus, device)
         else:
             from moelab.lab.train.team import TeamStepper  # its imports take a second
 
-            stepper = TeamStepper(config, model, windows, device, expert_ranks)
+            stepper = TeamStepper(config, corpus, device, expert_ranks)
             run["environment"] |= {"ranks": stepper.size, "expert_ranks": expert_ranks}
-        start = checkpoints.resume(path, run, stepper) if path and path.exists() else 0
+        model, epochs = stepper.model, config.steps * config.batch / len(stepper.batches.windows)
+        run |= {"parameters": sum(map(torch.numel, model.parameters())), "epochs": epochs, "history": [], "step_ms": []}
+        start = checkpoints.resume(path, run, stepper) if path and checkpoints.exists(path) else 0
         if len(set(starts := stepper.share(start))) > 1:
             raise ValueError(f"the ranks find {path} at steps {starts}; they must share its folder")
         # After the first step too: an unwritable folder should fail now, not in a minute.
-        schedule = _Schedule(path, checkpoint_seconds, (1, config.steps) if keep_model else ()) if path else None
+        saving = _Saving(path, checkpoint_seconds, (1, config.steps) if keep_model else ()) if path else None
         with tqdm(initial=start, total=config.steps, unit="step", disable=not progress or stepper.rank > 0) as bar:
-            _loop(stepper, run, start, schedule, bar, watch)
-        model = stepper.whole_model()
-        run["held_out"] = evaluate(model, held_out, config)
-        _check_finite(run["held_out"]["loss"], config.steps)
-        if schemes:
-            run["quantized"] = evaluate_quantized(model, held_out, config, schemes)
+            _loop(stepper, run, start, saving, bar, watch)
+        if path and keep_model and ranks == 1 and not path.exists():  # several processes finished it
+            checkpoints.save(path, run, config.steps, stepper)
+        stepper.optimizer.zero_grad()
+        with stepper.uncompiled():
+            run["speed"], run["held_out"] = speed(model, run), evaluate(model, held_out, config)
+            _check_finite(run["held_out"]["loss"], config.steps)
+            if schemes:
+                run["quantized"] = evaluate_quantized(model, held_out, config, schemes)
     if not math.isfinite(run["held_out"]["causal_loss"]):
         raise FloatingPointError("the causal loss is not finite: the gate must also route sequences of one token")
     return run
 
 
 def _loop(
-    stepper: Stepper, run: dict[str, Any], start: int, schedule: _Schedule | None, bar: tqdm, watch: Watch | None
+    stepper: Stepper, run: dict[str, Any], start: int, saving: _Saving | None, bar: tqdm, watch: Watch | None
 ) -> None:
     steps = stepper.config.steps
     recorded = {1} | {math.ceil(steps * point / _RECORDS) for point in range(1, _RECORDS + 1)}
@@ -112,7 +110,7 @@ def _loop(
             observed = stepper.whole_batch(observed)
             loss, aux_loss = observed.loss.item(), observed.aux_loss.item()
             _check_finite(loss + aux_loss, step)
-            if timed_step > start:  # the first stretch holds compilation
+            if timed_step > start + stepper.compiled:  # the first steps hold compilation and capture
                 run["step_ms"].append(round(1e3 * (time.perf_counter() - timed_at) / (step - timed_step), 4))
             counts = count(observed.routes, stepper.config.traffic_ranks)
             if step == steps and stepper.config.keep_routes:
@@ -121,16 +119,19 @@ def _loop(
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             timed_step, timed_at = step, time.perf_counter()
         if watch:
-            watch(step, stepper.model)
-        if schedule and (
-            step in schedule.steps or stepper.share(time.perf_counter() - saved_at)[0] >= schedule.seconds
-        ):
-            state = stepper.state()
-            weights = [state["model"][name] for name, _ in stepper.model.named_parameters()]
-            _check_finite(torch.nn.utils.get_total_norm(weights, math.inf).item(), step)
-            if stepper.rank == 0:
-                checkpoints.save(schedule.path, run, step, state)
+            with stepper.uncompiled():
+                watch(step, stepper.model)
+        if saving and (step in saving.steps or stepper.share(time.perf_counter() - saved_at)[0] >= saving.seconds):
+            _check_finite(sum(stepper.share(_largest_weight(stepper.model))), step)
+            checkpoints.save(saving.path, run, step, stepper)
             timed_step, timed_at, saved_at = step, time.perf_counter(), time.perf_counter()
+
+
+@torch.no_grad()
+def _largest_weight(model: LanguageModel) -> float:
+    """Of those on this rank."""
+    own = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters()]
+    return torch.nn.utils.get_total_norm([weight for weight in own if weight.numel()], math.inf).item()
 
 
 def _check_finite(value: float, step: int) -> None:

@@ -1,4 +1,11 @@
-"""A small decoder language model whose feed-forward layers are `MoE`, or dense of equal active FLOPs."""
+"""A small decoder whose feed-forward layers are `MoE`, or dense of equal active FLOPs.
+
+Each block has a seed of its own and draws its feed-forward layer last, so models of one `config.seed` start equal
+wherever they have the same parts. That is what pairs their results, and lets a sharded model be filled block by block.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -8,45 +15,92 @@ from moelab.gates.balance import SparsityLoss
 from moelab.gates.gate import Gate
 from moelab.gates.properties import takes
 from moelab.lab.config import Config
-from moelab.layers.experts import FeedForward
+from moelab.lab.factories import build_own
+from moelab.layers.experts import Experts, FeedForward
 from moelab.layers.moe import MoE
 from moelab.routing import MoEOutput, Routing
 
+ROTARY_BASE = 10_000
+
+
+def normed(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=1e-6).type_as(x)
+
+
+class FixedNorm(nn.Module):
+    """RMSNorm without gains."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return normed(x)
+
+
+def _norm(config: Config) -> nn.Module:
+    return nn.RMSNorm(config.dim, 1e-6) if config.norms == "learned" else FixedNorm()
+
+
+def rotation(length: int, width: int, device: torch.device) -> Tensor:
+    """The cosines and sines [2, L, 1, width / 2] of rotary positions (Su et al. 2021)."""
+    speeds = ROTARY_BASE ** (torch.arange(0, width, 2, device=device) / -width)
+    angles = torch.arange(length, device=device)[:, None, None] * speeds
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotated(x: Tensor, turns: Tensor) -> Tensor:
+    """`x` [B, L, heads, width], with each value of its first half turned together with one of its second."""
+    (first, second), (cos, sin) = x.chunk(2, -1), turns
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).type_as(x)
+
 
 class Attention(nn.Module):
-    """Causal attention, spelt out: the fused kernels' backward passes do not repeat bit for bit."""
-
-    def __init__(self, dim: int, heads: int) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.heads = heads
-        self.project = nn.Linear(dim, 3 * dim, bias=False)
-        self.out = nn.Linear(dim, dim, bias=False)
+        self.heads, self.qk_norm = config.heads, config.qk_norm
+        self.project = nn.Linear(config.dim, 3 * config.dim, bias=False)
+        self.project.parts = 3  # type: ignore[assignment]  # for Muon
+        self.out = nn.Linear(config.dim, config.dim, bias=False)
 
-    def forward(self, x: Tensor, future: Tensor) -> Tensor:
-        query, key, value = self.project(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
-        scores = torch.add(future.to(query.dtype), query @ key.mT, alpha=query.shape[-1] ** -0.5)
-        return self.out((scores.softmax(-1, dtype=scores.dtype) @ value).transpose(1, 2).flatten(2))
+    def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
+        query, key, value = self.project(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        if self.qk_norm:
+            query, key = normed(query), normed(key)
+        if turns is not None:
+            query, key = rotated(query, turns), rotated(key, turns)
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        y = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return self.out(y.transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
     def __init__(self, config: Config, seed: int) -> None:
         super().__init__()
-        torch.default_generator.manual_seed(seed)
-        self.attention_norm, self.attention = nn.RMSNorm(config.dim, 1e-6), Attention(config.dim, config.heads)
-        self.feed_forward_norm, self.feed_forward = nn.RMSNorm(config.dim, 1e-6), _feed_forward(config)
+        with _seeded(seed):
+            self.attention_norm, self.attention = _norm(config), Attention(config)
+            self.feed_forward_norm, self.feed_forward = _norm(config), _feed_forward(config)
         self.takes_token_ids = isinstance(self.feed_forward, MoE) and takes(self.feed_forward.gate, "token_ids")
+        if config.init == "zero":
+            self._start_as_identity()
 
-    def forward(self, x: Tensor, future: Tensor, tokens: Tensor) -> tuple[Tensor, Routing | None]:
-        x = x + self.attention(self.attention_norm(x), future)
+    @torch.no_grad()
+    def _start_as_identity(self) -> None:
+        """What writes to the stream is zero, and what reads it has the variance 1 / dim: three times `nn.Linear`'s."""
+        pairs = [(self.attention.project.weight, self.attention.out.weight)]
+        pairs += [(each.w1, each.w2) for each in self.modules() if isinstance(each, Experts)]
+        pairs += [(each.up.weight, each.down.weight) for each in self.modules() if isinstance(each, FeedForward)]
+        for reading, writing in pairs:
+            reading.mul_(3**0.5)
+            writing.zero_()
+
+    def forward(self, x: Tensor, turns: Tensor | None, tokens: Tensor) -> tuple[Tensor, Routing | None]:
+        x = x + self.attention(self.attention_norm(x), turns)
         y = self.feed_forward(self.feed_forward_norm(x), **({"token_ids": tokens} if self.takes_token_ids else {}))
         return (x + y.output, y.routing) if isinstance(y, MoEOutput) else (x + y, None)
 
 
 def _feed_forward(config: Config) -> nn.Module:
-    layer = config.build_layer()
     if not config.dense:
-        return layer
-    active = _experts_per_token(layer.gate, config) + config.shared_experts
+        return config.build_layer()
+    with torch.device("cpu"):
+        active = _experts_per_token(config.build_gate(), config) + config.shared_experts
     return FeedForward(config.dim, max(round(active * config.hidden_dim), 1), activation=config.activation)
 
 
@@ -63,46 +117,89 @@ def _experts_per_token(gate: nn.Module, config: Config) -> float:
     return routing.demand.sum().item() / len(routing.experts)
 
 
-class LanguageModel(nn.Module):
-    """Pre-norm decoder with learned positions.
-
-    Each block has a seed of its own, so models of one `config.seed` start equal wherever they have
-    the same parts. That is what pairs their results.
-    """
+class Head(nn.Linear):
+    """With the loss in it, so that the compiler need not write out the logits in float32."""
 
     def __init__(self, config: Config, vocab_size: int) -> None:
+        super().__init__(config.dim, vocab_size, bias=False)
+        self.cap = config.logit_cap
+        if config.init == "zero":
+            nn.init.zeros_(self.weight)
+
+    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Logits [B, L, V], or with `targets` [B, L] the loss of each."""
+        logits = super().forward(x).float()
+        logits = logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+        return logits if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+
+
+class LanguageModel(nn.Module):
+    """A pre-norm decoder. A subclass may change anything, but keeps `blocks`, `head` and `features`."""
+
+    def __init__(self, config: Config, vocab_size: int, *, with_blocks: bool = True) -> None:
         super().__init__()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.seed)
-            seeds = torch.randint(2**31, (config.layers,)).tolist()
+        self.config, self.position = config, None
+        with _seeded(config.seed):
+            self.seeds = torch.randint(2**31, (config.layers,), device="cpu").tolist()
             self.embedding = nn.Embedding(vocab_size, config.dim)
-            self.position = nn.Parameter(torch.empty(config.context, config.dim))
-            for table in (self.embedding.weight, self.position):
+            if config.positions == "learned":
+                self.position = nn.Parameter(torch.empty(config.context, config.dim))
+            for table in (table for table in (self.embedding.weight, self.position) if table is not None):
                 nn.init.normal_(table, std=config.dim**-0.5)
-            self.norm, self.head = nn.RMSNorm(config.dim, 1e-6), nn.Linear(config.dim, vocab_size, bias=False)
-            self.blocks = nn.ModuleList(Block(config, seed) for seed in seeds)
+            self.norm, self.head = _norm(config), Head(config, vocab_size)
+        self.blocks = nn.ModuleList(Block(config, seed) for seed in self.seeds if with_blocks)
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    def features(self, tokens: Tensor) -> tuple[Tensor, list[Routing]]:
+        """The head's input [B, L, D] for `tokens` [B, L], and the routing of each MoE layer."""
+        config, tokens, length, device = self.config, tokens.contiguous(), tokens.shape[1], tokens.device
+        x, routings = self.embedding(tokens), []
+        x = x if self.position is None else x + self.position[:length]
+        if config.norms == "fixed":
+            x = normed(x).to(
+                torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
+            )
+        turns = rotation(length, config.dim // config.heads, device) if config.positions == "rotary" else None
+        for block in self.blocks:
+            x, routing = block(x, turns, tokens)
+            routings += [] if routing is None else [routing]
+        return self.norm(x), routings
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, list[Routing]]:
-        """Logits [B, L, V] for `tokens` [B, L], and the routing of each MoE layer."""
+        """Logits [B, L, V], and the routings."""
         features, routings = self.features(tokens)
         return self.head(features), routings
 
-    def features(self, tokens: Tensor) -> tuple[Tensor, list[Routing]]:
-        """As `forward`, up to the head's input [B, L, D]."""
-        tokens, length, routings = tokens.contiguous(), tokens.shape[1], []
-        x = self.embedding(tokens) + self.position[:length]
-        future = x.new_full((length, length), -torch.inf).triu(1)
-        for block in self.blocks:
-            x, routing = block(x, future, tokens)
-            if routing is not None:
-                routings.append(routing)
-        return self.norm(x), routings
-
-    def loss(self, windows: Tensor) -> tuple[Tensor, list[Routing]]:
-        """Mean nats per token of predicting `windows` [B, L + 1] from its own past."""
-        logits, routings = self(windows[:, :-1])
-        return next_token_loss(logits, windows), routings
+    def loss(self, windows: Tensor, at_once: int | None = None) -> tuple[Tensor, list[Routing]]:
+        """Mean nats a token of predicting `windows` [B, L + 1]. The logits are made for `at_once` windows at a time."""
+        features, routings = self.features(windows[:, :-1])
+        if at_once is None:
+            return self.head(features, windows[:, 1:]).mean(), routings
+        return torch.cat([*map(self.head, features.split(at_once), windows[:, 1:].split(at_once))]).mean(), routings
 
 
-def next_token_loss(logits: Tensor, windows: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none").mean()
+def build_model(config: Config, vocab_size: int) -> LanguageModel:
+    if config.model is None:
+        return LanguageModel(config, vocab_size)
+    with _seeded(config.seed):
+        return build_own("model", config.model, LanguageModel, config, vocab_size)
+
+
+def initial_parts(config: Config, vocab_size: int) -> Iterator[tuple[str, nn.Module]]:
+    """`build_model`'s modules under their prefixes, made one at a time. The user's model comes in one piece."""
+    if config.model is not None:
+        yield "", build_model(config, vocab_size)
+        return
+    yield "", (ends := LanguageModel(config, vocab_size, with_blocks=False))
+    for number, seed in enumerate(ends.seeds):
+        yield f"blocks.{number}", Block(config, seed)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -23,12 +23,14 @@ def usable_schemes(device: torch.device) -> list[str]:
     return [name for name, scheme in SCHEMES.items() if not (scheme.dtype.is_floating_point and fp8_obstacle(device))]
 
 
-def check_schemes(schemes: Iterable[str], config: Config, device: torch.device) -> None:
+def check_schemes(schemes: Iterable[str], config: Config, device: torch.device, ranks: int) -> None:
     """Before training, and not after it."""
     for scheme in schemes:
         check_choice(f"a scheme on {device}", scheme, usable_schemes(device))
         if config.dense:
             raise ValueError(f"a dense model has no experts to quantise to {scheme}")
+        if ranks > 1:
+            raise ValueError(f"sharded experts cannot be quantised to {scheme}; resume the finished run in one process")
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -39,7 +41,7 @@ def evaluate_quantized(
     model: LanguageModel, windows: np.ndarray, config: Config, schemes: Iterable[str]
 ) -> dict[str, dict[str, Any]]:
     """By scheme: the held-out `loss` of a quantised copy of `model`, and the `errors` of its layers' experts."""
-    batch = pick_windows(windows, config, model.position.device)[: config.batch // config.accumulation]
+    batch = pick_windows(windows, config, model.device)[: config.batch // config.accumulation]
     calls, found = _expert_calls(model, batch), {}
     for scheme in schemes:
         copy = quantize(deepcopy(model), scheme)

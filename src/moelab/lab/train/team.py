@@ -1,26 +1,30 @@
-"""Training on several processes, which share out the batch and the experts."""
+"""Training on several processes, none of which holds the whole model.
 
-import copy
+The ranks form a mesh of replicas × expert ranks. The experts are shared out along its second dimension. FSDP2 shards
+them along its first, and everything else over all ranks. Each rank takes its part of the batch of one process.
+"""
+
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from moelab import parallel
 from moelab.checks import check_count
 from moelab.lab.config import Config
+from moelab.lab.corpus import Corpus
 from moelab.lab.counts import Routes
 from moelab.lab.devices import find_device
-from moelab.lab.train.batches import Windows
-from moelab.lab.train.model import LanguageModel, next_token_loss
-from moelab.lab.train.step import CLIP_NORM, Observed, Stepper
+from moelab.lab.train.model import LanguageModel, build_model, initial_parts
+from moelab.lab.train.step import Observed, Stepper
 from moelab.parallel.exchange import gather_objects
 from moelab.parallel.experts import part_like
 from moelab.routing import Routing
@@ -44,23 +48,47 @@ def joined(name: str) -> Iterator[torch.device]:
 class TeamStepper(Stepper):
     """Takes the step that one process would, on all ranks. Each `expert_ranks` neighbours share out the experts."""
 
-    def __init__(
-        self, config: Config, model: LanguageModel, windows: Windows, device: torch.device, expert_ranks: int
-    ) -> None:
+    def __init__(self, config: Config, corpus: Corpus, device: torch.device, expert_ranks: int) -> None:
         if not dist.is_initialized():
             raise RuntimeError("expert_ranks needs several processes, but torch.distributed is not initialised")
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank, self.size, self.expert_ranks = dist.get_rank(), dist.get_world_size(), expert_ranks
         check_count("expert_ranks", expert_ranks)
         if self.size % expert_ranks:
             raise ValueError(f"expert_ranks={expert_ranks} does not divide the {self.size} processes")
         if (sequences := config.batch // config.accumulation) < self.size:
             raise ValueError(f"a micro-batch of {sequences} sequences is too small for {self.size} processes")
-        self.whole = copy.deepcopy(model).cpu()
-        if not config.dense:
-            parallel.shard_experts(model, init_device_mesh(device.type, (self.size // expert_ranks, expert_ranks)))
-        self.replicated = DistributedDataParallel(model)
-        super().__init__(config, model, windows, device)
-        self.capturable = False
+        super().__init__(config, corpus, device)
+
+    def _build(self, vocab_size: int) -> LanguageModel:
+        with torch.device("meta"):
+            model = build_model(self.config, vocab_size)
+        if self.config.dense:
+            everyone = init_device_mesh(self.device.type, (self.size,))
+            for unit in (*model.blocks, model):
+                fsdp.fully_shard(unit, mesh=everyone)
+        else:
+            shape = self.size // self.expert_ranks, self.expert_ranks
+            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("dp", "ep"))
+            parallel.fully_shard(parallel.shard_experts(model, mesh), model.blocks)
+        fsdp.register_fsdp_forward_method(model, "loss")
+        self._fill(model.to_empty(device=self.device), vocab_size)
+        return model
+
+    @torch.no_grad()
+    def _fill(self, model: LanguageModel, vocab_size: int) -> None:
+        """With the values that one process starts from."""
+        own = dict(chain(model.named_parameters(), model.named_buffers()))
+        for prefix, part in initial_parts(self.config, vocab_size):
+            for name, whole in chain(part.named_parameters(prefix), part.named_buffers(prefix)):
+                own[name].copy_(part_like(whole, shard) if isinstance(shard := own[name], DTensor) else whole)
+
+    def _loss(self, windows: Tensor) -> tuple[Tensor, list[Routing]]:
+        own = windows.tensor_split(self.size)[self.rank]
+        loss, routings = self.model.loss(own)
+        return loss * (len(own) * self.size / len(windows)), routings
+
+    def _clip(self, limit: float) -> None:
+        parallel.clip_grad_norm_(self.model.parameters(), limit)
 
     def share(self, value: Any) -> list[Any]:
         return gather_objects(value, None)
@@ -76,52 +104,8 @@ class TeamStepper(Stepper):
         ]
         return Observed(losses[0], losses[1], routes)
 
-    def whole_model(self) -> LanguageModel:
-        self.whole.load_state_dict(_gathered(self.model.state_dict()))
-        return self.whole.to(self.device)
-
-    def state(self) -> dict[str, Any]:
-        state = super().state()
-        moments = {number: _gathered(entries) for number, entries in state["optimizer"].items()}
-        return {"model": _gathered(state["model"]), "optimizer": moments}
-
-    def load(self, model: Mapping[str, Tensor], optimizer: Mapping[int, Mapping[str, Tensor]]) -> None:
-        def shared_out(value: Tensor, parameter: Tensor) -> Tensor:
-            return part_like(value, parameter) if isinstance(parameter, DTensor) and value.dim() else value
-
-        moments = {
-            number: {name: shared_out(value, self.parameters[number]) for name, value in entries.items()}
-            for number, entries in optimizer.items()
-        }
-        super().load(model, moments)
-
-    def _groups(self, parameters: list[Tensor], **options: Any) -> list[dict[str, Any]]:
-        return parallel.parameter_groups(parameters, **options)
-
-    def _micro_batch(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else self.replicated.no_sync()
-
-    def _loss(self, windows: Tensor) -> tuple[Tensor, list[Routing]]:
-        own = windows.tensor_split(self.size)[self.rank]
-        logits, routings = self.replicated(own[:, :-1])
-        return next_token_loss(logits, own) * (len(own) * self.size / len(windows)), routings
-
-    def _clip(self) -> None:
-        parallel.clip_grad_norm_(self.model.parameters(), CLIP_NORM)
-
 
 def _joined(*ranks: list[Any]) -> Routes:
     chosen, served, demand, skipped = zip(*ranks, strict=True)
     optional = [None if parts[0] is None else torch.cat(parts) for parts in (chosen, skipped)]
     return Routes(optional[0], torch.cat(served), torch.stack(demand).sum(0), optional[1])
-
-
-def _gathered(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Not `full_tensor`, whose collective gloo lacks for CUDA tensors."""
-    whole = dict(state)
-    for name, shard in state.items():
-        if isinstance(shard, DTensor):
-            whole[name] = shard.to_local().new_empty(shard.shape)
-            parts = list(whole[name].chunk(shard.device_mesh.size()))
-            dist.all_gather(parts, shard.to_local(), shard.device_mesh.get_group())
-    return whole
