@@ -36,8 +36,9 @@ def test_by_default_a_model_starts_as_the_identity_and_its_logits_are_capped():
     )
     assert model.loss(windows)[0].item() == pytest.approx(math.log(50))
     assert model.blocks[0].feed_forward.experts.w1.var().item() == pytest.approx(1 / 64, rel=0.05)
-    torch.nn.init.normal_(model.head.weight, std=100)
-    assert model(windows)[0].abs().max() == 15
+    torch.nn.init.normal_(model.head.weight, std=3)
+    plain = model.features(windows)[0] @ model.head.weight.T
+    torch.testing.assert_close(model(windows)[0], 15 * torch.tanh(plain / 15))
 
 
 @pytest.mark.parametrize("options", [{}, {"dense": True}, {"positions": "learned", "gate": "hash"}], ids=str)

@@ -216,6 +216,8 @@ class ZLoss(Loss):
     name = "z"
 
     def forward(self, scores: Scores, routing: Routing) -> Tensor:
+        if torch.compiler.is_compiling():  # it fuses this, but not the scatters of the other way's backward pass
+            return reshaped(scores.mean(scores.logits.logsumexp(-1, keepdim=True).square()), ())
         # log Σ exp z is any logit less its log-probability, and the largest cancels least. `logsumexp` is nine kernels.
         top, where = scores.logits.max(-1, keepdim=True)
         return reshaped(scores.mean((top - scores.logits.log_softmax(-1).gather(-1, where)).square()), ())

@@ -129,7 +129,8 @@ class Head(nn.Linear):
     def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
         """Logits [B, L, V], or with `targets` [B, L] the loss of each."""
         logits = super().forward(x).float()
-        logits = logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+        if self.cap is not None:  # cap·tanh(z / cap), which a GPU computes faster this way
+            logits = 2 * self.cap * torch.sigmoid(logits * (2 / self.cap)) - self.cap
         return logits if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
 
 
