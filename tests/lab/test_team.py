@@ -30,7 +30,8 @@ CONFIGS = {
     "moe": CONFIG,
     "dense": replace(CONFIG, dense=True),
     "classic": CONFIG.with_recipe("classic"),
-    "few experts": replace(CONFIG, gate=own_gate, num_experts=2, hidden_dim=10),  # FSDP2 cuts their matrices
+    # FSDP2 cuts their matrices. With top-2 of 2, a zero start would leave only rounding in the first gradients.
+    "few experts": replace(CONFIG, gate=own_gate, num_experts=2, hidden_dim=10, init="uniform"),
 }
 
 
