@@ -1,6 +1,10 @@
-"""Text to train on: the default corpus or a user's own files, as memory-mapped tokens."""
+"""Text to train on: a built-in corpus or a user's own files, as memory-mapped tokens.
 
-from moelab.lab.corpus.load import cache_dir, load_corpus
+`load` finds the source. Its documents come from `django`, from `large`, or through `files`, `layout` and `formats`.
+They are `split`, rid of `copies` of held-out text, encoded by a `vocabulary`, and kept as `tokens`.
+"""
+
+from moelab.lab.corpus.load import LARGE, SMALL, cache_dir, load_corpus
 from moelab.lab.corpus.tokens import Corpus
 
-__all__ = ["Corpus", "cache_dir", "load_corpus"]
+__all__ = ["LARGE", "SMALL", "Corpus", "cache_dir", "load_corpus"]

@@ -8,10 +8,12 @@ import heapq
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from operator import add
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+import numpy as np
+from tokenizers import Tokenizer, models
 
 # No merge crosses words. They are GPT-2's, with every non-ASCII byte as a letter and a bounded length.
 WORD = " ?[A-Za-z\x80-\xff]{1,64}| ?[0-9]{1,3}| ?[^ \t\nA-Za-z0-9\x80-\xff]{1,64}|[ \t\n]{1,64}(?![^ \t\n])|[ \t\n]"
@@ -61,10 +63,18 @@ def spell(merges: Iterable[Sequence[str]]) -> list[str]:
     return [*map(chr, range(256)), *map("".join, merges)]
 
 
-def encoder(merges: list[tuple[str, str]]) -> Callable[[bytes], list[int]]:
-    """Return a function from text to ids, in which merge `i` makes id `256 + i`."""
-    tokenizer = Tokenizer(models.BPE({spelling: id for id, spelling in enumerate(spell(merges))}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD), "isolated")
-    # From 1.0 on, only a compiled tokenizer encodes.
-    ready: Any = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    return lambda text: ready.encode(text.decode("latin-1")).ids
+@lru_cache(1)  # so that a worker keeps its words from one job to the next
+def encoder(merges: tuple[tuple[str, str], ...], dtype: np.dtype) -> Callable[[bytes], bytes]:
+    """Return a function from text to ids of `dtype`, in which merge `i` makes id `256 + i`."""
+    tokenizer = compiled(Tokenizer(models.BPE({spelling: id for id, spelling in enumerate(spell(merges))}, [*merges])))
+
+    @lru_cache(2**17)  # most words recur, and looking one up is several times faster than the library
+    def ids(word: str) -> bytes:
+        return np.array(tokenizer.encode(word).ids, dtype).tobytes()
+
+    return lambda text: b"".join(map(ids, re.findall(WORD, text.decode("latin-1"))))
+
+
+def compiled(tokenizer: Tokenizer) -> Any:
+    """From `tokenizers` 1.0 on, only a compiled tokenizer encodes."""
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

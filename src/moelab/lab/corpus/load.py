@@ -2,17 +2,21 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
 
-from moelab.lab.corpus import default, documents, tokens
+from moelab.lab.corpus import django, files, large, layout, tokens
 from moelab.lab.corpus.split import Document
+from moelab.lab.corpus.tokens import Corpus
+from moelab.lab.corpus.vocabulary import Vocabulary
 
 # Part of every cache key: raise it with any change that alters the tokens or their files.
-RECIPE = 2
+RECIPE = 3
+SMALL, LARGE = "builtin:django", "builtin:large"
 
 
 def cache_dir() -> Path:
@@ -20,37 +24,74 @@ def cache_dir() -> Path:
     return Path(os.environ.get("MOELAB_CACHE") or platformdirs.user_cache_dir("moelab")).expanduser()
 
 
-def load_corpus(source: str | Path | None = None, *, vocab_size: int = 256, text_field: str = "text") -> tokens.Corpus:
-    """Return the tokens of a text, JSON Lines or Parquet file, a folder of them, or the default corpus.
+def load_corpus(
+    source: str | Path | None = None,
+    *,
+    vocab_size: int | None = None,
+    text_field: str = "text",
+    tokenizer: str | Path | None = None,
+) -> Corpus:
+    """Return the tokens of a file, a folder, `hf://datasets/...`, `builtin:large` or, by default, `builtin:django`.
 
-    A `vocab_size` of 256 gives UTF-8 bytes; a larger one gives a byte-level BPE learnt from the training
-    split. `text_field` names the key or column that holds the text. Many processes may call this at once.
+    Text becomes UTF-8 bytes or, with a `vocab_size` above 256, a byte-level BPE learnt from the training split. A
+    `tokenizer`, which is a Hugging Face name or a tokenizer.json, brings its own vocabulary in place of `vocab_size`.
+    Token ids need one of the two. `text_field` names the key or column that holds the text. Many processes may call
+    this at once.
     """
-    if not isinstance(vocab_size, int) or not 256 <= vocab_size <= 2**20:
-        raise ValueError(f"vocab_size must be an integer from 256 (raw bytes) to {2**20}, got {vocab_size!r}")
+    if vocab_size is not None and not (isinstance(vocab_size, int) and 2 <= vocab_size <= 2**20):
+        raise ValueError(f"vocab_size must be an integer up to {2**20}, and 256 or more for text, got {vocab_size!r}")
     if source == "":
         raise ValueError("the corpus path is empty: name a file or a folder")
-    cache = cache_dir().resolve()
-    if source is None:
-        return _cached(default.NAME, default.SHA256, default.read(cache), vocab_size, cache)
-    path = Path(source).expanduser()
-    files = documents.find(path, exclude=cache)
-    identity = [text_field, str(path.absolute()), *map(_version, files)]  # the domains depend on the path
-    name = path.resolve().name if path.name in ("", "..") else path.name
-    return _cached(name, identity, documents.read(path, files, text_field), vocab_size, cache)
+    chosen = Vocabulary(vocab_size or 256) if tokenizer is None else Vocabulary.of(tokenizer)
+    given = None if vocab_size is None and tokenizer is None else chosen.size
+    cache, address = cache_dir().resolve(), str(source)
+    if source in (None, SMALL):
+        # Its families of near-duplicates are split whole, and stored checkpoints name its very tokens.
+        return _cached(
+            django.NAME, django.SHA256, lambda _: django.read(cache), chosen.for_text(), cache, keep_copies=True
+        )
+    if source == LARGE:
+        return _cached(large.NAME, large.WHEELS, lambda _: large.read(cache), chosen.for_text(), cache)
+    if isinstance(source, str) and source.startswith("builtin:"):
+        raise ValueError(f"the built-in corpora are {SMALL} and {LARGE}, got {address}")
+    if address.startswith("hf:/"):
+        name, found = address.partition("datasets/")[2].rstrip("/"), files.download(address)
+    else:
+        path = Path(address).expanduser()
+        if all((path / name).is_file() for name in ("manifest.json", "train.bin", "held_out.bin")):
+            return _prepared(path, given)
+        name, found = path.resolve().name if path.name in ("", "..") else path.name, files.find(path, exclude=cache)
+    read = partial(layout.read, address, found, text_field, given)
+    return _cached(name, [text_field, *map(_version, found)], read, chosen, cache)
 
 
-def _version(path: Path) -> tuple[object, ...]:
+def _prepared(folder: Path, vocab_size: int | None) -> Corpus:
+    """The `folder` of another corpus, as it is."""
+    if not (corpus := tokens.reopen(folder.absolute(), vocab_size)):
+        raise ValueError(f"the tokens in {folder} do not match the checksum in its manifest.json; copy them again")
+    if vocab_size not in (None, corpus.vocab_size):
+        raise ValueError(f"the tokens in {folder} have a vocab_size of {corpus.vocab_size}, not {vocab_size}")
+    return corpus
+
+
+def _version(file: files.File) -> tuple[object, ...]:
     # Hashing the content would read the whole corpus on every load. ctime catches edits that restore mtime.
-    stat = path.stat()
-    return str(path.absolute()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    stat = file.path.stat()
+    return str(file.path.absolute()), str(file.name), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _cached(name: str, identity: object, unread: Iterator[Document], vocab_size: int, cache: Path) -> tokens.Corpus:
-    key = hashlib.sha256(repr((RECIPE, identity, vocab_size)).encode()).hexdigest()[:24]
-    folder = cache / "tokens" / key
-    if corpus := tokens.reopen(name, vocab_size, folder):
+def _cached(
+    name: str,
+    identity: object,
+    read: Callable[[Path], Iterable[Document]],
+    chosen: Vocabulary,
+    cache: Path,
+    *,
+    keep_copies: bool = False,
+) -> Corpus:
+    folder = cache / "tokens" / hashlib.sha256(repr((RECIPE, name, identity, chosen)).encode()).hexdigest()[:24]
+    if corpus := tokens.reopen(folder, chosen.size):
         return corpus
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        return tokens.reopen(name, vocab_size, folder) or tokens.prepare(name, vocab_size, folder, unread)
+        return tokens.reopen(folder, chosen.size) or tokens.prepare(name, folder, read, chosen, keep_copies=keep_copies)

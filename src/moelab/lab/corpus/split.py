@@ -1,16 +1,24 @@
-"""Dividing documents between training and held-out text."""
+"""Dividing documents between the training and the held-out side."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+
 HELD_OUT_SHARE = 0.05
+ID = np.dtype("<u4")  # of token ids, until they are written for good
+
+Piece = str | np.ndarray
 
 
 class Document(NamedTuple):
-    text: Iterable[str]  # in pieces, because one document may be larger than memory
-    held_out: bool
+    content: Iterable[Piece]  # text or ids, in pieces because one document may be larger than memory
+    held_out: bool | None  # None leaves the choice to `split`
     domain: str = ""
 
 
@@ -21,32 +29,64 @@ class Stretch(NamedTuple):
     end: int
 
 
-def split(documents: Iterable[Document], train: BinaryIO, held_out: BinaryIO) -> tuple[list[Stretch], list[Stretch]]:
-    """Write each document to its side as UTF-8, followed by a blank line, and return each side's stretches in bytes.
+class Side(NamedTuple):
+    """A file of UTF-8 text or of ids, and its stretches in bytes."""
 
-    If that misses `HELD_OUT_SHARE` by more than a factor of two, as it does with few documents, the tail of
-    the text is held out instead.
+    path: Path
+    stretches: list[Stretch]
+    ids: bool
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+
+def split(documents: Iterable[Document], scratch: Path) -> tuple[Side, Side]:
+    """Write each document to its side, text with a blank line after it, and return the training and held-out side.
+
+    If the choice is left to it and misses `HELD_OUT_SHARE` by more than a factor of two, as it does with few
+    documents, the tail is held out instead.
     """
-    in_train: list[Stretch] = []
-    in_held_out: list[Stretch] = []
-    for document in documents:
-        side, stretches = (held_out, in_held_out) if document.held_out else (train, in_train)
-        side.writelines(piece.encode() for piece in document.text)
-        side.write(b"\n\n")
-        if stretches and stretches[-1].domain == document.domain:
-            stretches.pop()
-        stretches.append(Stretch(document.domain, side.tell()))
-    target = HELD_OUT_SHARE * (train.tell() + held_out.tell())
-    if target / 2 <= held_out.tell() <= target * 2:
-        return in_train, in_held_out
-    whole = in_train + [Stretch(domain, train.tell() + end) for domain, end in in_held_out]
+    paths, ids, free = (scratch / "train", scratch / "held_out"), False, False
+    stretches: tuple[list[Stretch], list[Stretch]] = [], []
+    with paths[0].open("wb+") as train, paths[1].open("wb+") as held_out:
+        for content, held, domain in documents:
+            first = next(pieces := iter(content))
+            ids, free = not isinstance(first, str), held is None
+            if held is None:  # deciding by content keeps the copies of a document on one side
+                held = int.from_bytes(hashlib.sha256(_bytes(first[:4096])).digest()[:4]) < HELD_OUT_SHARE * 2**32
+            side, own = (train, held_out)[held], stretches[held]
+            side.writelines(map(_bytes, chain([first], pieces, [] if ids else ["\n\n"])))
+            if own and own[-1].domain == domain:
+                own.pop()
+            own.append(Stretch(domain, side.tell()))
+        target = HELD_OUT_SHARE * (train.tell() + held_out.tell())
+        if free and not target / 2 <= held_out.tell() <= target * 2:
+            whole = stretches[0] + [Stretch(domain, train.tell() + end) for domain, end in stretches[1]]
+            cut = _hold_out_tail(train, held_out, round(target), ids)
+            head, tail = [each for each in whole if each.end <= cut], [each for each in whole if each.end > cut]
+            stretches = [*head, Stretch(tail[0].domain, cut)], [Stretch(domain, end - cut) for domain, end in tail]
+    for name, path in zip(("training", "held-out"), paths, strict=True):
+        if not path.stat().st_size:
+            raise ValueError(f"the corpus's {name} split is empty")
+    return Side(paths[0], stretches[0], ids), Side(paths[1], stretches[1], ids)
+
+
+def _bytes(piece: Piece) -> bytes:
+    return piece.encode() if isinstance(piece, str) else piece.tobytes()
+
+
+def _hold_out_tail(train: BinaryIO, held_out: BinaryIO, size: int, ids: bool) -> int:
+    """Join the sides, hold out their last `size` bytes or so, and return where that cuts."""
     _move_tail(held_out, 0, train)
-    cut = train.seek(-max(1, round(target)), os.SEEK_END)
-    while train.read(1)[0] & 0xC0 == 0x80:  # inside a character
-        cut += 1
+    cut = train.seek(-max(1, size), os.SEEK_END)
+    if ids:
+        cut -= cut % ID.itemsize
+    else:
+        while train.read(1)[0] & 0xC0 == 0x80:  # inside a character
+            cut += 1
     _move_tail(train, cut, held_out)
-    head, tail = [each for each in whole if each.end <= cut], [each for each in whole if each.end > cut]
-    return [*head, Stretch(tail[0].domain, cut)], [Stretch(domain, end - cut) for domain, end in tail]
+    return cut
 
 
 def _move_tail(source: BinaryIO, start: int, destination: BinaryIO) -> None:

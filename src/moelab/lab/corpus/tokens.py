@@ -2,27 +2,25 @@
 
 import hashlib
 import json
-import math
-import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from moelab.lab.corpus import bpe
-from moelab.lab.corpus.split import Document, Stretch, split
+from moelab.lab.corpus import vocabulary
+from moelab.lab.corpus.copies import without_copies
+from moelab.lab.corpus.split import Document, split
+from moelab.lab.corpus.vocabulary import Vocabulary
 from moelab.storage import atomic, sha256
 
 SPLITS = ("train", "held_out")
-PIECE = 2**14  # bytes encoded at a time
-SAMPLE = 2**22  # bytes that the merges are learnt from
+TOKENIZER = "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,11 @@ class Corpus:
 
     @cached_property
     def train(self) -> np.memmap:
-        return np.memmap(self.folder / "train.bin", _dtype(self.vocab_size), mode="r")
+        return np.memmap(self.folder / "train.bin", vocabulary.dtype(self.vocab_size), mode="r")
 
     @cached_property
     def held_out(self) -> np.memmap:
-        return np.memmap(self.folder / "held_out.bin", _dtype(self.vocab_size), mode="r")
+        return np.memmap(self.folder / "held_out.bin", vocabulary.dtype(self.vocab_size), mode="r")
 
     @cached_property
     def domains(self) -> tuple[str, ...]:
@@ -52,12 +50,12 @@ class Corpus:
         return json.loads((self.folder / "manifest.json").read_bytes())
 
     @cached_property
-    def _spellings(self) -> list[str]:
-        return bpe.spell(self._manifest["merges"])
+    def _decode(self) -> Callable[[list[int]], str]:
+        return vocabulary.decoder(self.name, self._manifest["merges"], self.folder / TOKENIZER)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with U+FFFD for a character that they cut."""
-        return "".join(self._spellings[id] for id in ids).encode("latin-1").decode(errors="replace")
+        return self._decode([*map(int, ids)])
 
     def windows(self, split: Literal["train", "held_out"], length: int) -> np.ndarray:
         """A read-only [n, length + 1] view at stride `length`: inputs [:, :-1], targets [:, 1:]."""
@@ -101,63 +99,44 @@ class Corpus:
         return Corpus, (self.name, self.fingerprint, self.vocab_size, self.folder)
 
 
-def reopen(name: str, vocab_size: int, folder: Path) -> Corpus | None:
-    """The corpus in `folder`, or None unless all of it is there, undamaged."""
+def reopen(folder: Path, vocab_size: int | None) -> Corpus | None:
+    """The corpus in `folder`, or None unless all of it is there, undamaged. The folder's own vocabulary comes first."""
     with suppress(FileNotFoundError, ValueError, KeyError):
         manifest = json.loads((folder / "manifest.json").read_bytes())
         if manifest["fingerprint"] == _fingerprint(folder):
-            return Corpus(name, manifest["fingerprint"], vocab_size, folder)
+            # A manifest of moelab 0.1 has the merges, but not the size that they were to fill.
+            size = manifest.get("vocab_size") or max(vocab_size or 0, 256 + len(manifest["merges"]))
+            return Corpus(manifest["name"], manifest["fingerprint"], size, folder)
     return None
 
 
-def prepare(name: str, vocab_size: int, folder: Path, documents: Iterable[Document]) -> Corpus:
-    """Tokenise `documents` into `folder`, whose lock the caller holds."""
-    for leftover in folder.glob("*"):
-        leftover.unlink()
+def prepare(
+    name: str, folder: Path, read: Callable[[Path], Iterable[Document]], chosen: Vocabulary, *, keep_copies: bool
+) -> Corpus:
+    """Tokenise the documents that `read` yields, given a scratch folder, into `folder`, whose lock the caller holds."""
+    shutil.rmtree(folder, ignore_errors=True)
     # In the cache and not in the system's temporary folder, which is often memory.
-    with TemporaryFile(dir=folder.parent) as train, TemporaryFile(dir=folder.parent) as held_out:
-        stretches = dict(zip(SPLITS, split(documents, train, held_out), strict=True))
-        merges = bpe.learn(_sample(train), vocab_size) if vocab_size > 256 else []
-        encode = bpe.encoder(merges) if merges else memoryview
-        for side, text in zip(SPLITS, (train, held_out), strict=True):
-            with atomic(folder / f"{side}.bin") as scratch, scratch.open("wb") as file:
-                for piece in _pieces(text):
-                    file.write(np.asarray(encode(piece), _dtype(vocab_size)).tobytes())
-            stretches[side] = _in_tokens(stretches[side], folder / f"{side}.bin", _dtype(vocab_size), merges)
+    (scratch := folder / "scratch").mkdir(parents=True)
+    try:
+        train, held_out = split(read(scratch), scratch)
+        if not keep_copies:
+            train = without_copies(name, train, held_out, scratch)
+        merges, stretches = chosen.learn(train), {}
+        for side, content in zip(SPLITS, (train, held_out), strict=True):
+            with atomic(folder / f"{side}.bin") as path:
+                stretches[side] = chosen.encode(content, merges, path)
+    finally:
+        shutil.rmtree(scratch)
+    if chosen.tokenizer:
+        with atomic(folder / TOKENIZER) as path:
+            path.write_text(chosen.tokenizer, encoding="utf-8")
     fingerprint = _fingerprint(folder)
     # Written last: the manifest is what says that the folder is whole.
-    manifest = {"name": name, "fingerprint": fingerprint, "merges": merges, "stretches": stretches}
-    with atomic(folder / "manifest.json") as scratch:
-        scratch.write_text(json.dumps(manifest))
-    return Corpus(name, fingerprint, vocab_size, folder)
-
-
-def _in_tokens(stretches: list[Stretch], path: Path, dtype: np.dtype, merges: list[tuple[str, str]]) -> list[Stretch]:
-    """`stretches` of bytes, as stretches of the tokens in `path`. A token belongs where its first byte does."""
-    lengths, ends = np.array([*map(len, bpe.spell(merges))]), np.array([end for _, end in stretches])
-    counts, start = np.zeros_like(ends), 0
-    with path.open("rb") as file:
-        while len(sizes := lengths[np.fromfile(file, dtype, PIECE)]):
-            counts += np.searchsorted(start + sizes.cumsum() - sizes, ends)
-            start += sizes.sum()
-    return [Stretch(domain, count) for (domain, _), count in zip(stretches, counts.tolist(), strict=True)]
-
-
-def _dtype(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+    manifest = {"name": name, "fingerprint": fingerprint, "vocab_size": chosen.size}
+    with atomic(folder / "manifest.json") as path:
+        path.write_text(json.dumps(manifest | {"merges": merges, "stretches": stretches}))
+    return Corpus(name, fingerprint, chosen.size, folder)
 
 
 def _fingerprint(folder: Path) -> str:
     return hashlib.sha256(b"".join(bytes.fromhex(sha256(folder / f"{side}.bin")) for side in SPLITS)).hexdigest()
-
-
-def _pieces(text: BinaryIO) -> Iterator[bytes]:
-    text.seek(0)
-    while piece := text.read(PIECE):
-        yield piece + text.readline(PIECE)  # so as not to cut a word
-
-
-def _sample(text: BinaryIO) -> Iterator[bytes]:
-    """Evenly spaced pieces of about `SAMPLE` bytes in all."""
-    step = math.ceil(text.seek(0, os.SEEK_END) / SAMPLE)
-    return islice(_pieces(text), 0, None, step)

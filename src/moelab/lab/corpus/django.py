@@ -1,21 +1,15 @@
-"""The default corpus: prose, code and translations from Django's source distribution (BSD licence)."""
+"""The small corpus: prose, code and translations from Django's source distribution (BSD licence)."""
 
 import hashlib
 import re
-import shutil
-import subprocess
-import sys
 import tarfile
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
-
+from moelab.lab.corpus.pinned import fetch
 from moelab.lab.corpus.split import HELD_OUT_SHARE, Document
 from moelab.lab.corpus.text import clean
-from moelab.storage import atomic
 
 NAME = "Django-5.2"
 SHA256 = "1a47f7a7a3d43ce64570d350e008d2949abe8c7e21737b351b6a1611277c6d89"
@@ -31,42 +25,10 @@ DOMAINS = {
 VARYING = re.compile(r"(?<=/locale/)[^/]+(?=/)|(?<=^docs/releases/).*")
 
 
-def fetch(cache: Path) -> Path:
-    """Return the checked archive in `cache`, downloading it if it is not there."""
-    archive = cache / f"{NAME}.tar.gz"
-    advice = f"place a copy of {archive.name}, Django's source distribution (SHA-256 {SHA256}), at {archive}"
-    with FileLock(cache / f"{NAME}.lock"):
-        if archive.exists():
-            _check(archive, str(archive), f"Delete it to download it again, or {advice}")
-            return archive
-        with tempfile.TemporaryDirectory() as folder:
-            # pip runs a source distribution's build code, so pip itself must check the hash first.
-            requirements = Path(folder, "requirements.txt")
-            requirements.write_text(f"{NAME.replace('-', '==')} --hash=sha256:{SHA256}\n")
-            command = [sys.executable, "-m", "pip", "download", "--require-hashes", "-r", str(requirements)]
-            command += ["--no-deps", "--no-binary", "django", "--dest", folder]
-            command += ["--quiet", "--no-input", "--disable-pip-version-check"]
-            pip = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            download = next(Path(folder).glob("*.tar.gz"), None)
-            if pip.returncode or download is None:
-                raise OSError(
-                    f"could not download the default corpus. To work offline, {advice}\n"
-                    f"pip said: {pip.stderr.strip()[-1000:]}"
-                )
-            _check(download, f"the downloaded {archive.name}", f"Try again, or {advice}")
-            with atomic(archive) as scratch:
-                shutil.copyfile(download, scratch)
-    return archive
-
-
-def _check(archive: Path, label: str, advice: str) -> None:
-    if (found := hashlib.sha256(archive.read_bytes()).hexdigest()) != SHA256:
-        raise ValueError(f"{label} has the wrong checksum, {found}. {advice}")
-
-
 def read(cache: Path) -> Iterator[Document]:
     """Yield the files in a fixed shuffled order, with a share of every domain held out."""
-    files = sorted(_files(fetch(cache)), key=lambda file: _shuffled(file[0]))
+    [archive] = fetch({f"{NAME}.tar.gz": SHA256}, cache)
+    files = sorted(_files(archive), key=lambda file: _shuffled(file[0]))
     families: dict[str, Counter[str]] = {domain: Counter() for domain in DOMAINS}
     for path, domain, text in files:
         families[domain][VARYING.sub("*", path)] += len(text.encode())
@@ -83,7 +45,8 @@ def _files(archive: Path) -> Iterator[tuple[str, str, str]]:
             path = member.name.partition("/")[2]
             domain = next((name for name, pattern in DOMAINS.items() if re.fullmatch(pattern, path)), None)
             if domain and (file := tar.extractfile(member)):
-                text = "".join(clean([file.read().decode()]))
+                # Without blank lines: stored checkpoints and published runs name these very tokens.
+                text = re.sub(r"\n+", "\n", "".join(clean([file.read().decode()])))
                 if text not in seen:
                     seen.add(text)
                     yield path, domain, text
