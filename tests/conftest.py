@@ -116,6 +116,14 @@ def corpus(text_file, monkeypatch):
 
 
 @pytest.fixture
+def edit(monkeypatch):
+    """Append text to a module of moelab, as far as keys can tell."""
+    from moelab.lab.sources import MODULES
+
+    return lambda module, text="edited = True": monkeypatch.setitem(MODULES, module, MODULES[module] + text.encode())
+
+
+@pytest.fixture
 def no_triton(monkeypatch, device, extension_loaded):
     """Whatever the extension's kernels for Hopper do not serve fails."""
     from moelab.kernels import cuda

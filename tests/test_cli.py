@@ -1,10 +1,14 @@
 import re
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from moelab.__main__ import main
+from moelab.cli.common import parse_lists
 from moelab.kernels.schemes import SCHEMES
+from moelab.lab.study.stats import detectable, interval
 from moelab.storage import load_json, sole_writer
 
 MINE = """
@@ -35,6 +39,10 @@ def fixed(dim, num_experts):
 def angry(dim, num_experts):
     raise KeyError("two" + chr(10) + "lines")
 
+def from_file(dim, num_experts):
+    with open("k.txt") as file:
+        return plain(dim, num_experts, top_k=int(file.read()))
+
 number = 3
 """
 
@@ -63,7 +71,7 @@ def test_info_names_the_backend(moelab, best_backend):
     assert ["backend", best_backend] in map(str.split, printed.splitlines())
 
 
-def test_train_saves_a_run_and_finds_it_until_the_code_changes(moelab, text_file, tmp_path, monkeypatch):
+def test_train_saves_a_run_and_finds_it_until_the_code_changes(moelab, text_file, tmp_path, edit):
     line = f"train --profile smoke --corpus {text_file} --gate switch --option capacity_factor=inf --set num_experts=4"
     status, printed = moelab(line)
     (folder,) = (tmp_path / "runs").iterdir()
@@ -74,7 +82,7 @@ def test_train_saves_a_run_and_finds_it_until_the_code_changes(moelab, text_file
     written = (folder / "checkpoint.pt").stat().st_mtime_ns
     assert moelab(line) == (0, printed)
     assert (folder / "checkpoint.pt").stat().st_mtime_ns == written
-    monkeypatch.setattr("moelab.lab.provenance.CODE", "edited")
+    edit("moelab.layers.moe")
     moelab(line)
     assert len(list((tmp_path / "runs").iterdir())) == 2
 
@@ -83,7 +91,9 @@ def test_train_takes_a_factory(moelab, text_file, tmp_path):
     status, printed = moelab(f"train --profile smoke --corpus {text_file} --gate mine:Leaky")
     (path,) = tmp_path.glob("runs/Leaky-*/run.json")
     assert status == 0
-    assert f"causal loss {load_json('run', path)['held_out']['causal_loss']:.4f}" in " ".join(printed.split())
+    held_out, printed = load_json("run", path)["held_out"], " ".join(printed.split())
+    assert printed.startswith(f"causal loss {held_out['causal_loss']:.4f}")
+    assert f"non-causal loss {held_out['loss']:.4f}" in printed
 
 
 @pytest.mark.parametrize(
@@ -114,6 +124,63 @@ def test_compare_gives_each_gate_its_own_top_k(moelab, text_file, tmp_path):
     moelab(f"compare --profile smoke --corpus {text_file} --gate longcat --option top_k=3 --seeds 1 --out here")
     runs = load_json("sweep", tmp_path / "here/sweep.json")["runs"]
     assert [run["config"]["top_k"] for (run,) in runs.values()] == [3, None]
+
+
+def test_compare_trains_again_when_the_gates_file_of_settings_changes(moelab, text_file, tmp_path):
+    for k in (2, 6):
+        (tmp_path / "k.txt").write_text(str(k))
+        moelab(f"compare --profile smoke --corpus {text_file} --gate mine:from_file --seeds 1 --out here")
+        assert pd.read_csv(tmp_path / "here/results.csv")["experts_per_token"].tolist() == [k, 2]
+    assert len(list((tmp_path / "here/cache").iterdir())) == 3
+
+
+def test_compare_takes_several_baselines_with_their_own_options(moelab, text_file, tmp_path):
+    baselines = "--baseline dense --baseline switch --baseline mine.py:plain"
+    options = "--baseline-option mine.py:plain.z_weight=0.5 --baseline-option z_weight=0.25"
+    status, printed = moelab(
+        f"compare --profile smoke --corpus {text_file} --gate topk --option top_k=3 {baselines} {options} --seeds 2"
+    )
+    runs = load_json("sweep", tmp_path / "runs/compare/sweep.json")["runs"]
+    found = {arm: [own[0]["config"][name] for name in ("dense", "top_k", "gate_options")] for arm, own in runs.items()}
+    assert status == 0
+    assert found == {
+        "gate": [False, 3, {}],
+        "dense": [True, 3, {}],
+        "switch": [False, None, {"z_weight": 0.25}],
+        "mine.py:plain": [False, None, {"z_weight": 0.5}],
+    }
+    losses = {arm: np.array([run["held_out"]["causal_loss"] for run in own]) for arm, own in runs.items()}
+    gaps = losses["gate"] - losses["dense"]
+    assert re.search(rf"dense +{interval(gaps)} .* {detectable(gaps):.3f}\n", printed)
+    assert (tmp_path / "runs/compare/figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sweep_runs_a_grid_over_fields_and_options_and_resumes(moelab, text_file, tmp_path):
+    line = f"sweep --profile smoke --corpus {text_file} --seeds 2 --grid capacity_factor=0.5,inf --grid num-experts=4"
+    assert moelab(line)[0] == 0
+    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "runs/sweep/cache").iterdir()}
+    status, printed = moelab(f"{line},8")
+    runs = load_json("sweep", tmp_path / "runs/sweep/sweep.json")["runs"]
+    assert status == 0
+    assert [path.stat().st_mtime_ns for path in written] == list(written.values())
+    assert (len(written), len(runs)) == (4, 4)
+    config = runs["capacity_factor=0.5, num_experts=8"][1]["config"]
+    assert (config["gate_options"], config["num_experts"], config["seed"]) == ({"capacity_factor": 0.5}, 8, 1)
+    for arm, own in runs.items():
+        assert f"{arm} {np.mean([run['held_out']['causal_loss'] for run in own]):.3f}" in " ".join(printed.split())
+    assert (tmp_path / "runs/sweep/figure.png").exists()
+
+
+@pytest.mark.parametrize("gates", ["dense", "dense,hash"])
+def test_sweep_takes_dense_for_a_gate(moelab, text_file, tmp_path, gates):
+    assert moelab(f"sweep --profile smoke --corpus {text_file} --seeds 1 --grid gate={gates}")[0] == 0
+    runs = load_json("sweep", tmp_path / "runs/sweep/sweep.json")["runs"]
+    assert [run["config"]["dense"] for (run,) in runs.values()] == [name == "dense" for name in gates.split(",")]
+
+
+def test_a_grids_values_are_parted_at_commas_outside_json():
+    given = ["a=1,inf,None,topk", 'b=[1,2],{"c":1,"d":2},"x,y"']
+    assert parse_lists(given) == {"a": [1, float("inf"), None, "topk"], "b": [[1, 2], {"c": 1, "d": 2}, "x,y"]}
 
 
 def test_compare_ends_with_a_failed_check(moelab, text_file):
@@ -194,6 +261,18 @@ def test_bench_times_routing(moelab, tmp_path):
         ("compare --gate topk --baseline best", "unknown gate 'best'"),
         ("compare --gate topk --seeds 0", "seeds must be from 1 to"),
         ("compare --gate topk --set seed=4", "compare sets seed itself"),
+        ("compare --gate topk --baseline hash --baseline hash", "each baseline may stand once"),
+        ("compare --gate topk --baseline dense --baseline-option z_weight=1", "no baseline takes z_weight=1"),
+        ("compare --gate topk --baseline-option hash.z_weight=1", "those with a gate are: topk"),
+        ("sweep --grid top_k", "expected NAME=VALUE"),
+        ("sweep --grid top_k=", "top_k needs one or more distinct values"),
+        ("sweep --grid top_k=1,1", "top_k needs one or more distinct values"),
+        ("sweep --grid top_k=1 --grid top_k=2", "top_k is given twice"),
+        ("sweep --grid seed=1,2", "sweep sets seed itself"),
+        ("sweep --grid steps=1,2 --steps 3", "--grid sets steps itself"),
+        ("sweep --grid experts=4,8", "experts"),
+        ("sweep --grid layers=1,0", "layers must be at least 1"),
+        ("sweep" + "".join(f" --grid {name}=1,2,3,4" for name in "abcdefghijklmnop"), "at most 256 arms"),
         ("bench --shape gpt", "unknown shape 'gpt'"),
         ("bench --profile huge", "unknown profile 'huge'"),
         ("reproduce", "holds no notebooks"),
@@ -226,6 +305,7 @@ def test_a_folder_takes_one_run(moelab, text_file, tmp_path):
         "train --profile cpu --set hidden_dim=1000000000",
         "train --profile cpu --gate faster --set num_experts=1000000000",
         "compare --profile cpu --gate switch --set layers=1000000",
+        "sweep --profile cpu --grid layers=2,1000000",
         "check-gate topk --num-experts 1000000000",
         "bench --profile smoke --tokens 10000000000",
     ],

@@ -11,7 +11,6 @@ import torch
 import moelab
 from moelab import parallel, storage
 from moelab.lab.corpus import load_corpus
-from moelab.lab.provenance import code_digest
 from moelab.lab.train import checkpoint
 
 
@@ -44,18 +43,6 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, text, message):
     (tmp_path / "run.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         storage.load_json("run", tmp_path / "run.json")
-
-
-@pytest.mark.parametrize(
-    ("file", "matters"),
-    [("gates/score.py", True), ("lab/study/plots.py", False), ("gates/.ipynb_checkpoints/score.py", False)],
-)
-def test_the_code_digest_covers_what_measures(tmp_path, file, matters):
-    (tmp_path / file).parent.mkdir(parents=True)
-    (tmp_path / file).write_text("a = 1")
-    before = code_digest(tmp_path)
-    (tmp_path / file).write_text("a = 2")
-    assert (code_digest(tmp_path) != before) == matters
 
 
 VERSION_1 = Path(__file__).parent / "version_1"

@@ -11,6 +11,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
+from moelab.lab.provenance import code_of
 from moelab.lab.study import execution, notebooks, publishing
 
 ROOT = Path(__file__).parents[2]
@@ -22,7 +23,7 @@ folder = Path(figures, profile, NAME)
 if measure:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "data").write_text(str(12 // size))
-    environment = {"code": "this", "device": "a card", "commit": "abc"}
+    environment = CODE | {"device": "a card", "commit": "abc"}
     claim = {"claim": "size is " + str(size), "verdict": "holds" if size > 0 else "FAILED", "evidence": "by sight"}
     content = {"format": "moelab.claims", "version": 1, "environment": environment, "claims": [claim]}
     (folder / "claims.json").write_text(json.dumps(content))
@@ -33,7 +34,11 @@ print(1 / int((folder / "data").read_text()))
 def write(folder, name, size=3):
     parameters = new_code_cell(f'profile = "auto"\nmeasure = True\nfigures = "."\nsize = {size}')
     parameters.metadata.tags = ["parameters"]
-    cells = [parameters, new_code_cell(BODY.replace("NAME", repr(name))), new_code_cell("size")]
+    cells = [
+        parameters,
+        new_code_cell(BODY.replace("NAME", repr(name)).replace("CODE", repr(code_of(["moelab.checks"])))),
+        new_code_cell("size"),
+    ]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), folder / f"{name}.ipynb")
     return folder / f"{name}.ipynb"
@@ -74,24 +79,21 @@ def test_side_by_side_each_notebook_prints_in_one_piece_and_a_dead_kernel_stops_
     assert "Notebooks: 1 crashed, 1 finished" in (tmp_path / "smoke/report.html").read_text(encoding="utf-8")
 
 
-def test_publishing_is_whole_or_nothing(tmp_path, monkeypatch):
+def test_publishing_is_whole_or_nothing(tmp_path):
     notebook, figures = write(tmp_path, "01_a"), tmp_path / "figures"
-    with pytest.raises(FileNotFoundError, match="has not finished at the gpu profile"):
+    with pytest.raises(ValueError, match="has not finished at the gpu profile"):
         publishing.publish([notebook], figures)
     notebooks.run_all([notebook], "gpu", figures, {"size": 6})
     with pytest.raises(ValueError, match="ran with its own size"):
         publishing.publish([notebook], figures)
     notebooks.run_all([notebook], "gpu", figures, {})
-    with pytest.raises(ValueError, match="the code has changed"):
-        publishing.publish([notebook], figures)
-    monkeypatch.setattr(publishing, "CODE", "this")
     publishing.publish([notebook], figures)
     published = notebook.read_text()
     assert nbformat.reads(published, 4).cells[1].outputs[0].text == "0.25\n"
     assert str(tmp_path) not in published
 
     (figures / "gpu/01_a/data").write_text("0")
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+    with pytest.raises(ValueError, match="ZeroDivisionError"):
         publishing.publish([notebook], figures)
     assert (notebook.read_text(), (figures / "published/01_a/data").read_text()) == (published, "4")
 

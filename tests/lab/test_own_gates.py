@@ -1,22 +1,31 @@
 """The user's gates: building them, knowing their code, and stepping them."""
 
+import ast
+import contextlib
 import functools
+import linecache
+import runpy
 import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from moelab import gates
 from moelab.lab.config import PROFILES, Config
+from moelab.lab.factories import gate_name
 from moelab.lab.fingerprint import fingerprint
+from moelab.lab.identity import own_code
+from moelab.lab.sources import digest
 from moelab.lab.study import tables
 from moelab.lab.sweep import run_key, sweep
 from moelab.lab.train import capture, checkpoint, train
 from moelab.lab.train.model import LanguageModel
 from moelab.lab.train.step import Stepper
+from moelab.storage import load_json
 
 SMALL = PROFILES["smoke"].config
 CELL = """
@@ -57,9 +66,23 @@ unused = 5
 
 
 def run_cell(source):
+    """As IPython does, which keeps the text in linecache and compiles each statement alone."""
+    namespace, name = {"__name__": "__main__"}, f"cell-{digest(source)}.py"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    for statement in ast.parse(source).body:
+        exec(compile(ast.Module([statement], []), name, "exec"), namespace)
+    return namespace["factory"]
+
+
+def run_text(source):
+    """As `python -c` does, which keeps no text."""
     namespace = {"__name__": "__main__"}
     exec(source, namespace)
     return namespace["factory"]
+
+
+def code(factory):
+    return own_code(replace(SMALL, gate=factory))["gate_code"]
 
 
 def plain(dim, num_experts, **options):
@@ -81,10 +104,114 @@ def plain(dim, num_experts, **options):
         ("unused = 5", "unused = 6", False),
     ],
 )
-def test_the_digest_follows_what_a_factory_reaches(old, new, matters):
-    before, after = (fingerprint(run_cell(source)) for source in (CELL, CELL.replace(old, new)))
-    assert None not in (before, after)
-    assert (before != after) == matters
+@pytest.mark.parametrize("run", [run_cell, run_text])
+def test_the_digest_follows_what_a_factory_reaches(old, new, matters, run):
+    assert (code(run(CELL)) != code(run(CELL.replace(old, new)))) == matters
+
+
+def test_a_docstring_or_a_global_named_like_an_attribute_changes_no_digest():
+    documented = CELL.replace("num_experts):", 'num_experts):\n    """Mine."""').replace("unused", "capacity")
+    assert code(run_cell(documented)) == code(run_cell(CELL))
+
+
+VARIED = """
+import dataclasses, enum, functools, math, pathlib, typing
+import torch
+
+class Mode(enum.Enum):
+    SOFT, HARD = 1, 2
+
+class Pair(typing.NamedTuple):
+    low: float
+    high: float = 2.0
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Settings:
+    pair: Pair = Pair(1.0)
+    names: list = dataclasses.field(default_factory=list)
+
+HOME = pathlib.Path("home")
+
+class Experts(torch.nn.Module):
+    @staticmethod
+    def label(width):
+        return f"{HOME / 'a'!r} {math.pi:{width}.2f} {pathlib.Path()}"
+
+    @torch.no_grad()
+    def forward(self, x):
+        from torch.nn import functional
+        return [functional.relu(row) * Settings().pair.low for row in x if Mode.SOFT]
+
+def factory():
+    return functools.partial(lambda kind: kind(), Experts)()
+"""
+
+
+def test_a_digest_is_the_same_on_every_python():
+    assert fingerprint(run_cell(VARIED)).partition(":")[0] == "18afcd0daa82e67a"
+
+
+@pytest.mark.parametrize(("old", "new"), [("1, 2", "2, 1"), ("= 2.0", "= 3.0"), ("=list", "=set"), ("home", "away")])
+def test_the_digest_sees_into_enums_tuples_and_dataclasses(old, new):
+    assert fingerprint(run_cell(VARIED)) != fingerprint(run_cell(VARIED.replace(old, new)))
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    line = "factory = [lambda: 1 + abs(2), lambda: 1 - abs(2)]"
+    assert len({fingerprint(each) for each in run_cell(line)}) == 2
+
+
+def test_a_file_that_changes_after_its_import_counts_as_it_was_imported(tmp_path):
+    path, edited = tmp_path / "mine.py", CELL.replace("+ 7", "- 7")
+    path.write_text(CELL)
+    old = runpy.run_path(str(path))["factory"]
+    path.write_text(edited + "\n")
+    assert code(old) != code(runpy.run_path(str(path))["factory"])
+
+
+class Lazy(torch.nn.Module):
+    def __init__(self, dim, num_experts):
+        super().__init__()
+        self.inner = plain(dim, num_experts)
+
+    def forward(self, x, mask=None):
+        return self.inner(x * float(Path("setting").read_text()), mask)
+
+
+def eager(dim, num_experts):
+    gate = plain(dim, num_experts)
+    gate.register_forward_hook(lambda *_: None)
+    gate.register_buffer("late", torch.tensor(float(Path("setting").read_text())), persistent=False)
+    return gate
+
+
+@pytest.mark.parametrize("factory", [Lazy, eager])
+def test_a_setting_that_is_read_from_a_file_is_part_of_the_run(factory, corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("setting").write_text("2")
+    before = code(factory)
+    train(replace(SMALL, gate=factory), corpus, checkpoint="run.pt", progress=False)
+    assert code(factory) == before
+    Path("setting").write_text("6")
+    assert code(factory) != before
+    with pytest.raises(ValueError, match="the gate's code was"):
+        train(replace(SMALL, gate=factory), corpus, checkpoint="run.pt", progress=False)
+
+
+@pytest.mark.parametrize("name", gates.names())
+def test_every_preset_that_a_factory_builds_can_be_known(name):
+    factory, state = functools.partial(gates.create, name, top_k=2), torch.get_rng_state()
+    assert code(factory) == code(factory)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_gate_that_uses_compat_has_that_code_in_its_digest(edit):
+    factory = run_cell("from moelab.compat.fastmoe.gates import NaiveGate\nfactory = lambda: NaiveGate")
+    before = fingerprint(factory)
+    edit("moelab.compat.lmdeploy")
+    assert fingerprint(factory) == before
+    edit("moelab.compat.fastmoe.gates.base_gate")
+    assert fingerprint(factory) != before
 
 
 def test_code_that_cannot_be_known_is_never_reused(corpus):
@@ -95,15 +222,17 @@ def test_code_that_cannot_be_known_is_never_reused(corpus):
             return plain(dim, num_experts)
 
     def importing(dim, num_experts):
-        import oracle  # noqa: F401
+        with contextlib.suppress(ImportError):
+            import absent  # noqa: F401
+        return plain(dim, num_experts)
 
     def keys(gate):
         return {run_key(replace(SMALL, gate=gate), corpus, torch.device("cpu")) for _ in range(2)}
 
     with pytest.warns(UserWarning, match="its code cannot be known"):
         assert [len(keys(gate)) for gate in (locked, importing, plain)] == [2, 2, 1]
-    assert fingerprint(run_cell("def factory():\n    from .select import mine")) is None
-    assert fingerprint(run_cell("def factory():\n    from select import select")) is not None
+    with pytest.warns(UserWarning, match="has no source"):
+        assert fingerprint(run_text("def factory():\n    import math")).startswith("unknown")
     assert len(keys(functools.partial(plain, scale=2)) | keys(functools.partial(plain, scale=3))) == 2
 
 
@@ -122,8 +251,41 @@ def test_a_checkpoint_of_an_edited_gate_is_refused(corpus, tmp_path):
         run(CELL.replace("2.0", "2.5"))
 
 
+def test_a_checkpoint_resumes_though_another_moelab_builds_the_gate_from_other_pieces(
+    corpus, tmp_path, monkeypatch, edit
+):
+    config = replace(SMALL, gate=plain)
+    first = train(config, corpus, checkpoint=tmp_path / "run.pt", progress=False)
+    create = gates.create
+    monkeypatch.setattr(gates, "create", lambda *sizes: create(*sizes).apply(lambda part: setattr(part, "new", 1)))
+    edit("moelab.gates.gate")
+    with pytest.warns(UserWarning, match="trained with another code"):
+        again = train(config, corpus, checkpoint=tmp_path / "run.pt", progress=False)
+    assert again["gate_code"] != first["gate_code"]
+    assert again["held_out"] == first["held_out"]
+
+
+@pytest.mark.filterwarnings("ignore:.*was trained with another")
+def test_a_checkpoint_of_the_first_release_resumes_with_the_users_gate(corpus, tmp_path):
+    folder, steps = Path(__file__).parents[1] / "version_1", []
+    saved, unbroken = checkpoint.load(folder / "checkpoint.pt"), load_json("run", folder / "run.json")
+    config = Config.from_json(unbroken["config"])
+    config = replace(config, gate=functools.partial(gates.create, config.gate))
+    saved["run"] |= {
+        "gate_code": "1a6c31ee7a31fc97",
+        "config": saved["run"]["config"] | {"gate": gate_name(config.gate)},
+    }
+    torch.save(saved, tmp_path / "run.pt")
+    with pytest.warns(UserWarning, match="nothing shows whether the gate's code has changed"):
+        run = train(config, corpus, checkpoint=tmp_path / "run.pt", watch=lambda step, _: steps.append(step))
+    assert steps == [3, 4]
+    assert run["held_out"]["loss"] == pytest.approx(unbroken["held_out"]["loss"], rel=1e-5)
+
+
 SWEEP = """
 import os, sys
+os.environ["LOKY_MAX_CPU_COUNT"] = "2"  # a thread for each run, whatever the jobs
+torch.set_num_threads(1)
 from dataclasses import replace
 from pathlib import Path
 from moelab.lab.config import PROFILES
@@ -144,7 +306,12 @@ for jobs in (2, 1, 2):
 
 def test_workers_train_the_users_gates_and_notice_an_edit(corpus, text_file, tmp_path):
     # functools.cache pickles by name, which a worker cannot look up in a notebook.
-    program = CELL.replace("@functools.cache", "") + SWEEP
+    cell = CELL.replace("@functools.cache", "")
+    program = f"""
+import linecache
+linecache.cache["cell.py"] = 0, None, {cell.splitlines(keepends=True)!r}, "cell.py"
+exec(compile({cell!r}, "cell.py", "exec"))
+{SWEEP}"""
     command = [sys.executable, "-c", program, text_file, CELL]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["3 1", "3 1", "5 2"], done.stderr

@@ -1,6 +1,7 @@
 """The report and redrawing. Most tests stand a function in for the kernel; test_notebooks.py starts real ones."""
 
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -10,11 +11,12 @@ import pytest
 from matplotlib.figure import Figure
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from moelab.lab.provenance import CODE
 from moelab.lab.study import Study, execution, notebooks, publishing
-from moelab.storage import load_json
+from moelab.lab.study.forecast import Forecast
+from moelab.storage import load_json, save_json
 
 MARKUP = '<script>alert("x")</script> | *a* & [b](c)'
+MEASURES = {"01_a": "moelab.lab.trial", "02_b": "moelab.lab.cost_model"}
 
 
 class Page(HTMLParser):
@@ -65,6 +67,7 @@ class Lab:
             if name in self.troubles:
                 raise self.troubles[name]
             study = Study(name, job.profile, job.figures, measure=job.measures)
+            study._modules.add(MEASURES[name])
             study.save("plot", Figure((0.1, 0.1)))
             if job.measures:
                 (study.folder / "size").write_text(str(self.sizes[name]))
@@ -90,7 +93,7 @@ class Lab:
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
     made = Lab(tmp_path)
-    made.environment = {"device": "a card", "commit": "abc", "code": CODE}
+    made.environment = {"device": "a card", "commit": "abc"}
     monkeypatch.setattr(execution, "_papermill", made.kernel)
     monkeypatch.setattr(execution, "cpu_count", lambda: 1)
     monkeypatch.setattr("moelab.lab.study.study.find_device", lambda name: name)
@@ -197,15 +200,14 @@ def test_redrawing_the_published_run_only_restores_what_it_lacks(lab):
 
 
 @pytest.mark.parametrize(
-    ("code", "parameters", "note", "refusal"),
-    [("old", {}, "other code", "the code has changed"), (CODE, {"unit": "cm"}, '"unit": "cm"', "its own unit")],
+    ("text", "parameters", "note", "refusal"),
+    [("a = 1", {}, "other code", "measured it has changed"), ("# a", {"unit": "cm"}, '"unit": "cm"', "its own unit")],
     ids=["other code", "other parameters"],
 )
-def test_a_redrawn_run_stays_what_it_was(lab, code, parameters, note, refusal):
-    lab.environment["code"] = code
+def test_a_redrawn_run_stays_what_it_was(lab, edit, text, parameters, note, refusal):
     lab.run("gpu", **parameters)
-    before = load_json("claims", lab.figures / "gpu/01_a/claims.json")
-    lab.environment["code"], lab.sizes = CODE, {}
+    before, lab.sizes = load_json("claims", lab.figures / "gpu/01_a/claims.json"), {}
+    edit(MEASURES["01_a"], text)
     (lab.figures / "gpu/01_a/plot.png").unlink()
     notebooks.redraw(lab.notebooks, None, lab.figures)
     assert (lab.figures / "gpu/01_a/plot.png").exists()
@@ -225,5 +227,52 @@ def test_redrawing_does_not_finish_an_unfinished_run(lab):
     notebooks.redraw(lab.notebooks, "gpu", lab.figures)
     assert lab.page("gpu").row("01_a")[-1] == "not run"
     lab.run("gpu", measure=False)
-    with pytest.raises(FileNotFoundError, match=r"01_a\.ipynb has not finished"):
+    with pytest.raises(ValueError, match=r"01_a\.ipynb was not published: it has not finished"):
         publishing.publish(lab.notebooks, lab.figures)
+
+
+def test_each_notebook_is_published_by_its_own_code_and_with_its_own_commit(lab, edit, capsys):
+    lab.publish()
+    lab.environment["commit"] = "def"
+    lab.run("gpu")
+    edit(MEASURES["01_a"])
+    with pytest.raises(ValueError, match=r"^01_a\.ipynb was not published: the code[^\n]*$"):
+        publishing.publish(lab.notebooks, lab.figures)
+    markdown = (lab.figures / "published/README.md").read_text(encoding="utf-8")
+    assert re.findall(r"\[(\w+)\].*commit (\w+)", markdown) == [("01_a", "abc"), ("02_b", "def")]
+    shutil.rmtree(lab.figures / "gpu")
+    lab.run("gpu", count=1)
+    origins = [row[1] for row in lab.page("gpu").rows if row[0] in lab.sizes]
+    assert origins == ["a card, commit abcother code than is installed now", "a card, commit def"]
+    publishing.publish(lab.notebooks, lab.figures)
+    assert "02_b.ipynb has no new run, and its published one is current" in capsys.readouterr().out
+
+
+def test_runs_that_the_cells_no_longer_ask_for_are_not_published(lab, monkeypatch):
+    lab.run("gpu")
+    measurement = Study._measurement
+    monkeypatch.setattr(Study, "_measurement", lambda self: measurement(self) | {"outdated": ["dense"]})
+    with pytest.raises(ValueError, match="no longer ask for the saved runs of dense"):
+        publishing.publish(lab.notebooks, lab.figures)
+    assert not (lab.figures / "published/01_a").exists()
+
+
+def test_the_time_left_follows_the_pace_of_notebooks_that_found_no_saved_run(lab, edit, capsys):
+    def left(profile):
+        """Before the first notebook, and after it has taken twice its published time."""
+        jobs = [execution.Job(notebook, lab.figures, profile, {}) for notebook in lab.notebooks]
+        forecast = Forecast(jobs, lab.figures / "published")
+        return forecast.left([]), forecast.left([execution.Outcome(jobs[0], execution.FINISHED, 600)])
+
+    lab.publish()
+    for name, seconds in (("01_a", 300), ("02_b", 120)):
+        path = lab.figures / "published" / name / "claims.json"
+        save_json("claims", load_json("claims", path) | {"seconds": seconds}, path)
+    assert (left("gpu"), left("cpu")) == ((420, 240), (None, 240))
+    lab.run("gpu", count=1)
+    assert "1 of 1 notebooks left, about 5 min" in capsys.readouterr().out
+    assert left("gpu") == (120, 120)
+    edit(MEASURES["01_a"])
+    assert left("gpu") == (420, 240)
+    (lab.figures / "gpu/01_a/claims.json").unlink()  # as if it had been stopped
+    assert left("gpu") == (420, 120)

@@ -1,15 +1,22 @@
 import math
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 import torch
 
+from moelab import gates
 from moelab.lab.config import PROFILES
-from moelab.lab.study import Study, comparison, tables
+from moelab.lab.provenance import is_current
+from moelab.lab.study import Study, comparison, grid, tables
 from moelab.lab.study import study as module
-from moelab.lab.study.stats import interval
+from moelab.lab.study.plots import legibility
+from moelab.lab.study.stats import detectable, interval
+from moelab.lab.trial import Trial, trial_rows
 from moelab.storage import load_json
 
 
@@ -138,7 +145,83 @@ def test_a_comparison_pairs_the_causal_losses(shifts, verdict):
     compared = comparison.Comparison({"gate": own[::-1], "baseline": [run(s, 4 * s, [[4, 4]]) for s in range(3)]})
     assert compared.verdicts == {"causal_loss": verdict, "served_violation": "worse"}
     assert f"{interval(shifts)} {verdict}" in " ".join(str(compared).split())
-    assert "0.50 times the baseline's experts" in str(compared)
+    assert "use 1.00 to 2.00 experts per token" in str(compared)
+
+
+def test_a_comparison_takes_any_arms():
+    def runs(shift, seeds=(0, 1, 2), demand=((3, 1),)):
+        held_out = {"loss": 0, "dropless_loss": 0, "tokens": 4, "demand": demand, "dropped": np.zeros_like(demand)}
+        losses = {seed: {"causal_loss": 4 * seed + shift * (1 + seed / 100)} for seed in seeds}
+        return [{"config": {"seed": seed}, "step_ms": [], "held_out": held_out | losses[seed]} for seed in seeds]
+
+    arms = {"a": runs(0), "b": runs(-1), "dense": runs(1, demand=()), "$x^$": runs(2, [1, 2, 3]), "e": runs(3, [7])}
+    compared = comparison.Comparison(arms)
+    assert list(compared.pairs) == [(arm, "a") for arm in list(arms)[1:]]
+    assert compared.pairs["$x^$", "a"]["causal_loss"].to_dict() == pytest.approx({1: 2.02, 2: 2.04})
+    assert compared.verdicts["causal_loss"] == "better"
+    assert "dense 1.010 ± 0.025 worse 0.033" in " ".join(str(compared).split())
+    figure = compared.figure()
+    figure.canvas.draw()  # which would fail on "$x^$" as mathematics
+    assert legibility.faults(figure) + legibility.overlaps(figure) == []
+    against_dense = comparison.Comparison(arms, "dense")
+    assert against_dense.verdicts == {"causal_loss": "better", "served_violation": "not measured"}
+    with pytest.raises(ValueError, match="'f'"):
+        comparison.Comparison(arms, "f")
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 10])
+def test_a_detectable_difference_is_found_four_times_in_five(seeds):
+    noise = np.random.default_rng(0).normal(size=(20000, seeds))
+    samples = noise + detectable(noise[0] / noise[0].std(ddof=1))
+    assert (scipy.stats.ttest_1samp(samples, 0, axis=1).pvalue < 0.05).mean() == pytest.approx(0.8, abs=0.01)
+    assert detectable([1.0]) == math.inf
+
+
+def test_a_grids_figure_has_a_line_for_each_other_setting_and_pairs_its_losses():
+    axes = {"k": [4, 2], "name": ["$x^$", "y"]}
+    rows = {
+        (arm, seed): {"causal_loss": 10 * seed + point["k"] + (point["name"] == "y"), "served_violation": 1}
+        for arm, point in grid.points(axes).items()
+        for seed in (0, 1)
+    }
+    figure = grid.figure(axes, pd.DataFrame(rows.values(), pd.MultiIndex.from_tuples(rows, names=["arm", "seed"])))
+    figure.canvas.draw()
+    assert [list(line[0].get_ydata()) for line in figure.axes[0].containers] == [[-2, 0], [-1, 1]]
+    assert legibility.faults(figure) + legibility.overlaps(figure) == []
+
+
+def test_a_notebook_is_current_by_the_code_of_all_its_measurements(corpus, text_file, tmp_path, edit):
+    study = Study("q", "smoke", tmp_path)
+    study.benchmark([Trial("topk", 4, 2, None, [0.0], [0])], trial_rows)
+    study.sweep({"arm": study.config({})}, [0], str(text_file))
+    study.finish()
+    environment = load_json("claims", study.folder / "claims.json")["environment"]
+    for other in ("lab.bench.layer", "hf.experts", "lab.study.plots.runs"):
+        edit(f"moelab.{other}")
+    assert is_current(environment)
+    edit("moelab.lab.trial")
+    assert not is_current(environment)
+
+
+def test_redrawing_notices_arms_that_the_cells_no_longer_ask_for(corpus, text_file, tmp_path):
+    def outdated(arms, seeds=(0,), measure=False):
+        study = Study("q", "smoke", tmp_path, measure=measure)
+        study.sweep(arms, seeds, str(text_file))
+        study.finish()
+        return load_json("claims", study.folder / "claims.json").get("outdated")
+
+    small = PROFILES["smoke"].config
+    arms = {"a": small, "own": replace(small, gate=partial(gates.create, "topk"))}
+    assert outdated(arms, measure=True) is None
+    assert outdated(arms | {"a": replace(small, steps=5), "new": small}) == ["a", "new"]
+    assert outdated(arms | {"own": replace(small, gate=partial(gates.create, "switch"))}) == ["own"]
+    assert outdated(arms, [0, 1]) == ["a", "own"]
+    assert outdated(arms) is None
+
+
+def test_eight_bit_experts_are_judged_on_the_causal_loss():
+    scored = {"held_out": {"loss": 1, "causal_loss": 4}, "quantized": {"int8": {"loss": 1, "causal_loss": 5}}}
+    assert tables.quantized({"arm": [{"config": {"seed": 0}, **scored}]})["percent"].tolist() == [25]
 
 
 def test_only_gaps_over_five_percent_are_losses():

@@ -1,14 +1,17 @@
+import re
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 from moelab.lab import provenance
 from moelab.lab import sweep as module
 from moelab.lab.config import PROFILES
 from moelab.lab.corpus import load_corpus
+from moelab.lab.numerics import switched
 from moelab.lab.sweep import sweep
 
 SMALL = PROFILES["smoke"].config
@@ -56,11 +59,12 @@ def test_a_killed_sweep_resumes_to_the_result_of_a_parallel_one(corpus, text_fil
     assert trained == [("noisy_topk", 0), ("noisy_topk", 1)]
     assert [path.suffix for path in (tmp_path / "killed").iterdir()] == [".json"] * 4
     monkeypatch.undo()
+    monkeypatch.setattr(module, "cpu_count", lambda: 2)  # a thread each, as above
     assert losses(resumed) == losses(sweep(ARMS, [0, 1], corpus, tmp_path / "whole", jobs=2, progress=False))
     assert len(set(losses(resumed).values())) == 4
 
 
-def test_a_run_is_reused_only_while_nothing_changed(corpus, text_file, tmp_path, trained, monkeypatch):
+def test_a_run_is_reused_only_while_nothing_changed(corpus, text_file, tmp_path, trained, monkeypatch, edit):
     def count(config=SMALL, corpus=corpus):
         trained.clear()
         sweep({"arm": config}, [0], corpus, tmp_path, progress=False)
@@ -70,8 +74,35 @@ def test_a_run_is_reused_only_while_nothing_changed(corpus, text_file, tmp_path,
     assert count(corpus=load_corpus(text_file, vocab_size=260)) == 1
     monkeypatch.setattr(provenance, "_commit", lambda: "another")
     assert count() == 0
-    monkeypatch.setattr(provenance, "CODE", "edited")
+    edit("moelab.compat.lmdeploy")
+    assert count() == 0
+    edit("moelab.layers.moe")
     assert count() == 1
+
+
+def test_workers_take_the_callers_switches_and_threads_that_the_number_of_runs_leaves_alone(
+    corpus, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(module, "cpu_count", lambda: 4)
+    with switched({"tf32": True}):
+        (alone,) = sweep({"a": SMALL}, [0], corpus, tmp_path, jobs=2, progress=False)["a"]
+        first, second = sweep({"a": SMALL}, [0, 1], corpus, tmp_path, jobs=2, progress=False)["a"]
+    assert first == alone
+    assert {"tf32": True, "threads": 2}.items() <= second["environment"]["switches"].items()
+    assert torch.get_num_threads() == 1
+
+
+def test_the_time_left_is_reckoned_from_the_runs_that_are_trained(corpus, tmp_path, capsys):
+    sweep(ARMS, [0], corpus, tmp_path, jobs=1, progress=False)
+    sweep(ARMS | {"twin": SMALL}, [0, 1], corpus, tmp_path, jobs=1)
+    shown = capsys.readouterr().err.strip().split("\r")
+    assert re.fullmatch(r"0%.* 4/6 runs, 4 reused .* \? left]", shown[0])
+    assert re.fullmatch(r"100%.* 6/6 runs, 4 reused .* 00:00 left]", shown[-1])
+
+
+def test_a_run_that_diverges_is_named(corpus, tmp_path):
+    with pytest.raises(FloatingPointError, match="in the arm 'wild' with seed 3, training diverged"):
+        sweep({"wild": replace(SMALL, learning_rate=1e30)}, [3], corpus, tmp_path, jobs=1, progress=False)
 
 
 @pytest.mark.parametrize(("arms", "seeds"), [({}, [0]), (ARMS, []), (ARMS, [1, 1])])

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from moelab import gates
-from moelab.lab import provenance
 from moelab.lab.config import Config
 from moelab.lab.corpus import load_corpus
 from moelab.lab.counts import count
@@ -142,9 +141,9 @@ def test_another_runs_checkpoint_is_refused_and_kept(corpus, text_file, tmp_path
         assert path.read_bytes() == damaged
 
 
-def test_a_checkpoint_of_other_code_opens_with_a_warning_and_keeps_its_origin(corpus, tmp_path, monkeypatch):
+def test_a_checkpoint_of_other_code_opens_with_a_warning_and_keeps_its_origin(corpus, tmp_path, edit):
     first = train(SMALL, corpus, checkpoint=tmp_path / "run.pt", progress=False)
-    monkeypatch.setattr(provenance, "CODE", "edited")
+    edit("moelab.layers.moe")
     with pytest.warns(UserWarning, match="trained with another code"):
         assert train(SMALL, corpus, checkpoint=tmp_path / "run.pt", progress=False) == first
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from moelab.cli import machine, notebooks, timing, training
+from moelab.cli import checking, experiments, machine, notebooks, timing, training
 
 __all__ = ["app"]
 
@@ -13,8 +13,9 @@ app = typer.Typer(
 app.command()(machine.info)
 app.command()(machine.ext)
 app.command()(training.train)
-app.command("check-gate")(training.check)
-app.command()(training.compare)
+app.command("check-gate")(checking.check)
+app.command()(experiments.compare)
+app.command()(experiments.sweep)
 app.command()(timing.bench)
 app.command()(notebooks.reproduce)
 app.command("figures")(notebooks.redraw)

@@ -15,18 +15,33 @@ def pairs(help: str, *flags: str) -> Any:
 
 
 def parse(given: list[str] | None) -> dict[str, Any]:
-    """Values are JSON, inf, Python's True, False and None, or else text."""
-    words, parsed = {"inf": float("inf"), "True": True, "False": False, "None": None}, {}
-    for pair in given or []:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise ValueError(f"expected NAME=VALUE, got {pair!r}")
-        try:
-            value = json.loads(text)
-        except ValueError:
-            value = words.get(text, text)
-        parsed[name.replace("-", "_")] = value
+    return {name: _value(text) for name, text in map(_split, given or [])}
+
+
+def parse_lists(given: list[str]) -> dict[str, list[Any]]:
+    """Values are parted by commas, but not by those within JSON's brackets or quotes."""
+    parsed: dict[str, list[Any]] = {}
+    for name, text in map(_split, given):
+        if name in parsed:
+            raise ValueError(f"{name} is given twice; list its values once, as {name}=A,B")
+        values = _value(f"[{text}]")
+        parsed[name] = values if isinstance(values, list) else [_value(each.strip()) for each in text.split(",")]
     return parsed
+
+
+def _split(pair: str) -> tuple[str, str]:
+    name, equals, text = pair.partition("=")
+    if not equals:
+        raise ValueError(f"expected NAME=VALUE, got {pair!r}")
+    return name.replace("-", "_"), text
+
+
+def _value(text: str) -> Any:
+    """JSON, inf, Python's True, False and None, or else text."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return {"inf": float("inf"), "True": True, "False": False, "None": None}.get(text, text)
 
 
 def show(facts: dict[str, Any]) -> None:

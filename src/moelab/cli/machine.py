@@ -22,7 +22,10 @@ def info() -> None:
         "fused kernels": triton_obstacle(device, compute_dtype(device)),
         "CUDA extension": extension_obstacle(device),
     }
-    show(describe(device) | {name: f"unavailable: {why}" if why else "available" for name, why in obstacles.items()})
+    facts = describe(device)
+    del facts["modules"]
+    facts |= facts.pop("switches")
+    show(facts | {name: f"unavailable: {why}" if why else "available" for name, why in obstacles.items()})
     show({"profile": find_profile().name, "gates": ", ".join(gates.names()), "cache": cache_dir()})
 
 

@@ -39,7 +39,7 @@ def redraw(
 
 
 def publish(names: Names = None, notebooks: Notebooks = Path("notebooks"), figures: Figures = Path("figures")) -> None:
-    """Copy a finished gpu run to FIGURES/published/, with its report, and into the notebooks' outputs."""
+    """Copy each notebook's finished run to FIGURES/published/ and into its outputs, and write the report there."""
     from moelab.lab.study.notebooks import find_notebooks
     from moelab.lab.study.publishing import publish
 

@@ -2,8 +2,6 @@
 
 import json
 import math
-import uuid
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,8 +11,7 @@ import torch
 from torch import nn
 
 from moelab.checks import check_count, check_number
-from moelab.lab.factories import Factory, build_gate, find_factory, gate_name, is_preset
-from moelab.lab.fingerprint import fingerprint
+from moelab.lab.factories import Factory, build_gate, gate_name, is_preset
 from moelab.layers.moe import MoE
 from moelab.ops.backends import resolve_backend
 
@@ -97,19 +94,6 @@ class Config:
         layer = layer_of(nn.Identity())
         layer.gate = build_gate(self.gate, self.dim, self.num_experts, self.top_k, **self.gate_options)
         return layer
-
-    def gate_code(self) -> str | None:
-        """A digest of the user's gate, and None for a preset. Code that cannot be known equals no other."""
-        if is_preset(self.gate):
-            return None
-        if code := fingerprint(find_factory(self.gate)):
-            return code
-        warnings.warn(
-            f"no run of gate {gate_name(self.gate)!r} can be reused or resumed, since its code cannot be known: "
-            "a function of it imports a module of yours, or uses an object that cannot be pickled",
-            stacklevel=1,
-        )
-        return f"unknown-{uuid.uuid4().hex[:16]}"
 
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity, so a dropless capacity factor becomes the text "Infinity"."""

@@ -14,7 +14,7 @@ from torch import nn
 from moelab import gates
 from moelab.gates.checker.findings import located
 from moelab.gates.properties import takes
-from moelab.lab.provenance import digest
+from moelab.lab.sources import digest
 
 Factory = Callable[..., nn.Module]
 

@@ -4,19 +4,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
-from joblib import Parallel, cpu_count, delayed
+from joblib import Parallel, cpu_count, delayed, effective_n_jobs
 from joblib.externals.loky import get_reusable_executor
-from tqdm import tqdm
 
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.devices import find_device
-from moelab.lab.factories import is_preset
+from moelab.lab.fingerprint import KNOWN, Source
+from moelab.lab.identity import own_code
 from moelab.lab.memory import check_fits
-from moelab.lab.provenance import result_key
+from moelab.lab.numerics import switched, switches
+from moelab.lab.progress import counted
+from moelab.lab.provenance import TRAINER, result_key
 from moelab.lab.train import train
 from moelab.storage import load_json, save_json, sole_writer
 
@@ -34,45 +37,72 @@ def sweep(
     progress: bool = True,
     schemes: Sequence[str] = (),
 ) -> Runs:
-    """Each arm's runs, in the order of `seeds`.
+    """Each arm's runs, in the order of `seeds`. A run saved in `folder` is reused if it has the same `run_key`.
 
-    A run saved in `folder` is reused if its config, corpus, code, versions and device are the same.
-    The code includes a gate of the user's own.
     `jobs` runs go at once: by default one for each core, or one on a GPU. `schemes` are those of `train`.
     """
-    device, seeds = find_device(device), list(seeds)
+    device, seeds, folder = find_device(device), list(seeds), Path(folder)
     if not arms or not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"a sweep needs arms and distinct seeds, got arms {list(arms)} and seeds {seeds}")
     configs = [replace(config, seed=seed) for config in arms.values() for seed in seeds]
     for config in arms.values():
         check_fits(config, corpus.vocab_size, device)
-    own = [config for config in arms.values() if not is_preset(config.gate)]
-    for config in own:
-        config.build_gate()  # so that a sweep fails before its first run, not at its last
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    if jobs is None:
-        jobs = 1 if device.type == "cuda" else min(cpu_count(), len(configs))
-    if own and jobs != 1:
+    jobs, settings = share_out(device, jobs)
+    with switched(settings):  # a key builds the user's gate, so a sweep fails before its first run, not at its last
+        keys = [run_key(config, corpus, device, schemes) for config in configs]
+    work = [
+        0 if key in keys[:place] or (folder / f"{key}.json").exists() else config.steps * config.batch * config.context
+        for place, (key, config) in enumerate(zip(keys, configs, strict=True))
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    if jobs != 1 and any(code for config in arms.values() for code in own_code(config).values()):
         # Workers outlive a sweep, and with them an earlier working folder and an earlier import of the gate.
         get_reusable_executor(reuse=True).shutdown()
-    calls = (delayed(_run)(config, corpus, Path(folder), device, schemes) for config in configs)
-    results = Parallel(jobs, return_as="generator")(calls)
-    runs = iter(list(tqdm(results, total=len(configs), unit="run", disable=not progress)))
+    named = zip((arm for arm in arms for _ in seeds), configs, strict=True)
+    calls = (delayed(_run)(arm, config, corpus, folder, device, schemes, settings, KNOWN) for arm, config in named)
+    results = Parallel(min(jobs, len(configs)), return_as="generator", batch_size=1)(calls)
+    runs = iter(list(counted(results, work, "runs", progress)))
     return {arm: [next(runs) for _ in seeds] for arm in arms}
 
 
-def _run(config: Config, corpus: Corpus, folder: Path, device: torch.device, schemes: Sequence[str]) -> dict[str, Any]:
-    path = folder / f"{run_key(config, corpus, device, schemes)}.json"
-    with nullcontext() if path.exists() else sole_writer(path, wait=True):  # another sweep may be making this very run
-        if path.exists():
-            return load_json("run", path)
-        checkpoint = path.with_suffix(".pt")
-        options: dict[str, Any] = {"keep_model": False, "progress": False, "schemes": schemes}
-        run = save_json("run", train(config, corpus, device=device, checkpoint=checkpoint, **options), path)
-        checkpoint.unlink(missing_ok=True)
+def share_out(device: torch.device, jobs: int | None) -> tuple[int, dict[str, Any]]:
+    """How many runs go at once, and torch's switches in each. Neither depends on how many runs there are."""
+    if jobs is None:
+        jobs = 1 if device.type == "cuda" else cpu_count()
+    jobs = effective_n_jobs(jobs)
+    threads = {"threads": max(cpu_count() // jobs, 1)} if device.type == "cpu" and jobs > 1 else {}
+    return jobs, switches(device) | threads
+
+
+def _run(
+    arm: str,
+    config: Config,
+    corpus: Corpus,
+    folder: Path,
+    device: torch.device,
+    schemes: Sequence[str],
+    settings: Mapping[str, Any],
+    known: Mapping[CodeType, Source],
+) -> dict[str, Any]:
+    KNOWN.update(known)
+    with switched(settings):
+        path = folder / f"{run_key(config, corpus, device, schemes)}.json"  # a worker may have read newer files
+        with nullcontext() if path.exists() else sole_writer(path, wait=True):  # another sweep may be making this run
+            if path.exists():
+                return load_json("run", path)
+            checkpoint = path.with_suffix(".pt")
+            options: dict[str, Any] = {"keep_model": False, "progress": False, "schemes": schemes}
+            try:
+                run = save_json("run", train(config, corpus, device=device, checkpoint=checkpoint, **options), path)
+            except FloatingPointError as error:
+                raise FloatingPointError(f"in the arm {arm!r} with seed {config.seed}, {error}") from error
+            checkpoint.unlink(missing_ok=True)
     return run
 
 
-def run_key(config: Config, corpus: Corpus, device: torch.device, schemes: Sequence[str] = ()) -> str:
-    settings = [config.to_json(), config.gate_code(), corpus.fingerprint, corpus.vocab_size, *schemes]
-    return result_key(settings, device, config.backend)
+def run_key(
+    config: Config, corpus: Corpus, device: torch.device, schemes: Sequence[str] = (), modules: Sequence[str] = TRAINER
+) -> str:
+    """A digest of all that can change the run's result. docs/compare.md lists it."""
+    settings = [config.to_json(), own_code(config), corpus.fingerprint, corpus.vocab_size, *schemes]
+    return result_key(settings, device, config.backend, modules)

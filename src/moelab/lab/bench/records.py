@@ -1,17 +1,21 @@
 """What all benchmarks share: rows that are checked and timed, and records that survive a kill."""
 
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from moelab.lab.bench import timing
 from moelab.lab.devices import find_device, selected
-from moelab.lab.provenance import describe, result_key
+from moelab.lab.fingerprint import fingerprint
+from moelab.lab.progress import counted
+from moelab.lab.provenance import TRAINER, describe, result_key
+from moelab.lab.sources import MODULES
 from moelab.storage import load_json, save_json
 
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
@@ -33,30 +37,43 @@ def benchmark(
 ) -> dict[str, Any]:
     """The record of docs/formats.md: the rows of `measure(case, device)`, each with the fields of its dataclass.
 
-    With a `folder`, each case is saved there with all its contenders, and reused while code and device are the same.
+    With a `folder`, each case is saved there with all its contenders, and reused while its key is the same.
     `prepare` is first called with the cases that are left to measure, and the device.
     """
     device, rows = find_device(device), []
-    paths = [folder and folder / f"{result_key([measure.__name__, repr(case)], device)}.json" for case in cases]
+    homes = [measure.__module__] if measure.__module__ in MODULES else TRAINER  # which a fingerprint takes as given
+    modules = {__name__, *homes, *(type(case).__module__ for case in cases)} & MODULES.keys()
+    environment, paths = describe(device, modules=modules), _paths(cases, measure, modules, device, folder)
+    work = [int(not (path and path.exists())) for path in paths]
     if prepare:
-        prepare([case for case, path in zip(cases, paths, strict=True) if not (path and path.exists())], device)
-    for case, path in zip(tqdm(cases, unit="case", disable=not progress), paths, strict=True):
+        prepare(list(compress(cases, work)), device)
+    for case, path in counted(zip(cases, paths, strict=True), work, "cases", progress):
         if path and path.exists():
             record = load_json("benchmark", path)
         else:
-            record = _measure_case(case, measure, device)
+            record = {"environment": environment, "rows": _measure_case(case, measure, device)}
             if path and not any(row.get("skipped", "").startswith(_CURABLE) for row in record["rows"]):
                 save_json("benchmark", record, path)
         rows += record["rows"]
-    return {"environment": describe(device), "rows": rows}
+    return {"environment": environment, "rows": rows}
 
 
-def _measure_case(case: Any, measure: Measure, device: torch.device) -> dict[str, Any]:
+def _paths(
+    cases: Sequence[Any], measure: Measure, modules: set[str], device: torch.device, folder: Path | None
+) -> Sequence[Path | None]:
+    """Unlike a loss, a time depends on the version of Python."""
+    if folder is None:
+        return [None] * len(cases)
+    how = [measure.__name__ if measure.__module__ in MODULES else fingerprint(measure), platform.python_version()]
+    return [folder / f"{result_key([*how, repr(case)], device, modules=modules)}.json" for case in cases]
+
+
+def _measure_case(case: Any, measure: Measure, device: torch.device) -> list[Row]:
     sizes = {field.name: getattr(case, field.name) for field in fields(case) if field.name not in _UNRECORDED}
     with selected(device):
         rows = list(within_memory(sizes, measure(case, device)))
         torch.cuda.empty_cache()
-    return {"environment": describe(device), "rows": rows}
+    return rows
 
 
 def within_memory(labels: Row, rows: Iterator[Row]) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """A notebook's claims: the file that holds them, and what their verdicts mean."""
 
 CLAIMS, PUBLISHED = "claims.json", "published"
+PUBLISHED_PROFILE = "gpu"  # whose runs are published
 HOLDS, FAILED, NOT_JUDGED = "holds", "FAILED", "not judged"
 
 # How each kind of verdict begins. Any other verdict leaves its claim open.

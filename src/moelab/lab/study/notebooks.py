@@ -13,6 +13,7 @@ from moelab.lab.config import PROFILES
 from moelab.lab.study import report
 from moelab.lab.study.claims import CLAIMS, PUBLISHED
 from moelab.lab.study.execution import Job, Outcome, execute, raise_failures
+from moelab.lab.study.forecast import Forecast
 from moelab.storage import load_json, sole_writer
 
 REDRAWN = "redrawn"  # holds the published run's redrawn copy, since git tracks the original
@@ -108,16 +109,18 @@ def _published(notebooks: Sequence[Path], figures: Path) -> Path:
 
 
 def _run_and_report(jobs: Sequence[Job], published: Path | None) -> list[Outcome]:
-    first, outcomes = jobs[0], []
+    first, outcomes = jobs[0], list[Outcome]()
     page = first.figures / first.profile / report.PAGE
     with sole_writer(page):
         page.unlink(missing_ok=True)  # or a run that is killed would leave the last one's
+        # Notebooks that share the machine would spoil each other's timings, which at smoke mean nothing.
+        side_by_side = first.profile == "smoke" or not any(job.measures for job in jobs)
+        forecast = Forecast([] if side_by_side else jobs, published)
         try:
-            # Notebooks that share the machine would spoil each other's timings, which at smoke mean nothing.
-            for outcome in execute(
-                jobs, side_by_side=first.profile == "smoke" or not any(job.measures for job in jobs)
-            ):
+            forecast.show(outcomes)
+            for outcome in execute(jobs, side_by_side=side_by_side):
                 outcomes.append(outcome)
+                forecast.show(outcomes)
         finally:
             notebooks = find_notebooks(first.notebook.parent)
             summary = report.write_page(page, report.of_run(notebooks, jobs, outcomes, published))

@@ -1,4 +1,4 @@
-"""Publishing a finished GPU run."""
+"""Publishing finished runs, notebook by notebook."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,45 +6,61 @@ from tempfile import TemporaryDirectory
 
 import nbformat
 
-from moelab.lab.provenance import CODE
+from moelab.lab.provenance import is_current
 from moelab.lab.study import report
-from moelab.lab.study.claims import CLAIMS, PUBLISHED
-from moelab.lab.study.execution import execute, raise_failures
+from moelab.lab.study.claims import CLAIMS, PUBLISHED, PUBLISHED_PROFILE
+from moelab.lab.study.execution import FINISHED, Outcome, execute
 from moelab.lab.study.notebooks import find_notebooks, stage
 from moelab.storage import atomic, load_json
 
 
 def publish(notebooks: Sequence[Path], figures: Path) -> None:
-    """Copy the notebooks' `gpu` data to `figures`/published with its report, and show it in them.
+    """Copy each notebook's data to `figures`/published, show it in the notebook, and write the report there.
 
-    A failure changes nothing.
+    A notebook that is refused stays as it was, and keeps no other back. Then this raises with the reasons.
     """
-    for notebook in notebooks:
-        _check_publishable(notebook, figures / "gpu")
-    published = figures / PUBLISHED
-    with TemporaryDirectory(dir=figures.absolute()) as scratch:
-        jobs = [stage(notebook, figures / "gpu", Path(scratch)) for notebook in notebooks]
-        raise_failures(list(execute(jobs, side_by_side=True)))
+    source, published = figures / PUBLISHED_PROFILE, figures / PUBLISHED
+    refusals = {notebook: _obstacle(source / notebook.stem) for notebook in notebooks}
+    if ready := [notebook for notebook, obstacle in refusals.items() if not obstacle]:
         published.mkdir(exist_ok=True)
-        for job in jobs:
-            if (target := published / job.notebook.stem).exists():
-                target.rename(Path(scratch, job.notebook.stem))
-            job.claims.parent.rename(target)
-            _adopt_outputs(job.notebook, job.executed)
-    page = published / report.MARKDOWN
-    summary = report.write_page(page, report.of_published(find_notebooks(notebooks[0].parent), published))
-    print(f"\n{summary}\nReport: {page}")
+        with TemporaryDirectory(dir=figures.absolute()) as scratch:
+            for outcome in execute([stage(notebook, source, Path(scratch)) for notebook in ready], side_by_side=True):
+                job = outcome.job
+                refusals[job.notebook] = _redrawing_obstacle(outcome)
+                if not refusals[job.notebook]:
+                    if (target := published / job.notebook.stem).exists():
+                        target.rename(Path(scratch, job.notebook.stem))
+                    job.claims.parent.rename(target)
+                    _adopt_outputs(job.notebook, job.executed)
+        page = published / report.MARKDOWN
+        summary = report.write_page(page, report.of_published(find_notebooks(notebooks[0].parent), published))
+        print(f"\n{summary}\nReport: {page}")
+    for notebook in notebooks:
+        if not (source / notebook.stem).exists() and not _obstacle(published / notebook.stem):
+            print(f"{notebook.name} has no new run, and its published one is current")
+            del refusals[notebook]
+    if lines := [f"{notebook.name} was not published: {why}" for notebook, why in refusals.items() if why]:
+        raise ValueError("\n".join(lines))
 
 
-def _check_publishable(notebook: Path, folder: Path) -> None:
-    path = folder / notebook.stem / CLAIMS
+def _obstacle(folder: Path) -> str | None:
+    path = folder / CLAIMS
     # Only a measuring run of `moelab reproduce` notes its parameters; JupyterLab may have run any cells.
     if not path.exists() or "parameters" not in (claims := load_json("claims", path)):
-        raise FileNotFoundError(f"{notebook.name} has not finished at the gpu profile in {folder}; run make reproduce")
+        return f"it has not finished at the {PUBLISHED_PROFILE} profile in {folder.parent}; run make reproduce"
     if given := claims["parameters"]:
-        raise ValueError(f"{path.parent} ran with its own {', '.join(sorted(given))}; run make reproduce")
-    if claims["environment"]["code"] != CODE:
-        raise ValueError(f"the code has changed since {path.parent} ran; run make reproduce")
+        return f"it ran with its own {', '.join(sorted(given))}; run make reproduce"
+    if not is_current(claims["environment"]):
+        return "the code that measured it has changed; run make reproduce"
+    return None
+
+
+def _redrawing_obstacle(outcome: Outcome) -> str | None:
+    if outcome.status != FINISHED:
+        return f"it {outcome.error}"
+    if arms := load_json("claims", outcome.job.claims).get("outdated"):
+        return f"its cells no longer ask for the saved runs of {', '.join(arms)}; run make reproduce"
+    return None
 
 
 def _adopt_outputs(notebook: Path, executed: Path) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special, stats
 
 
 class Interval(NamedTuple):
@@ -24,6 +24,15 @@ def interval(samples: ArrayLike) -> Interval:
         return Interval(float(values.mean()), math.inf)
     error = values.std(ddof=1) / math.sqrt(len(values))
     return Interval(float(values.mean()), float(stats.t.ppf(0.975, len(values) - 1) * error))
+
+
+def detectable(differences: ArrayLike) -> float:
+    """The true difference that a 95% interval of so many samples, with their deviation, detects four times in five."""
+    values = np.asarray(differences, dtype=float)
+    if (freedom := len(values) - 1) < 1:
+        return math.inf
+    shift = special.nctdtrinc(freedom, 0.2, stats.t.ppf(0.975, freedom))  # of the noncentral t, in standard errors
+    return float(shift * stats.sem(values))
 
 
 def verdict(difference: Interval, negative: str = "reproduced", positive: str = "did not reproduce") -> str:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
@@ -19,16 +18,16 @@ from moelab.lab.bench.records import Measure, Prepare, benchmark
 from moelab.lab.config import Config, find_profile
 from moelab.lab.corpus import Corpus, load_corpus
 from moelab.lab.devices import find_device
-from moelab.lab.provenance import describe
+from moelab.lab.identity import own_code
+from moelab.lab.provenance import code_of, describe
 from moelab.lab.study import tables
-from moelab.lab.study.claims import CLAIMS, FAILED, HOLDS, NOT_JUDGED, PUBLISHED, ClaimsFailed
-from moelab.lab.study.plots import legibility
+from moelab.lab.study.claims import CLAIMS, FAILED, HOLDS, NOT_JUDGED, PUBLISHED, PUBLISHED_PROFILE, ClaimsFailed
+from moelab.lab.study.plots import legibility, style
 from moelab.lab.study.stats import interval, verdict
 from moelab.lab.sweep import Runs, sweep
-from moelab.storage import atomic, load_json, save_json
+from moelab.storage import load_json, save_json
 
 SEPARATE = "separate"
-_DPI = 130
 # A run builds, captures and evaluates its model on the host, and meanwhile another can have the card.
 # A small card is slow enough to be busy with one, and a user's larger model must still fit.
 _MOST_ON_A_CARD, _BYTES_EACH = 3, 16 * 2**30
@@ -47,12 +46,14 @@ class Study:
     ) -> None:
         if profile == PUBLISHED and measure:
             raise ValueError('the profile "published" can only be redrawn: set measure = False')
-        self.profile = find_profile("gpu" if profile == PUBLISHED else profile)
+        self.profile = find_profile(PUBLISHED_PROFILE if profile == PUBLISHED else profile)
         self.folder = Path(figures) / (PUBLISHED if profile == PUBLISHED else self.profile.name) / name
         self.measure, self.timed = measure, timed
         # Notebooks share their runs, but not at smoke: there they go side by side, and would race for a checkpoint.
         self.cache = self.folder.parent / "cache" / (name if timed or self.profile.name == "smoke" else "")
         self._environment: dict[str, Any] = {}
+        self._modules: set[str] = set()  # all that measured for this notebook
+        self._outdated: list[str] = []  # the arms that the saved runs are not of
         self._claims: dict[str, dict[str, Any]] = {}
         self._pictures: list[str] = []
         self._notes: dict[str, str] = {}
@@ -82,7 +83,7 @@ class Study:
         *,
         schemes: Sequence[str] = (),
     ) -> Runs:
-        path = self.folder / "sweep.json"
+        path, seeds = self.folder / "sweep.json", list(seeds)
         if self.measure:
             corpus = self.corpus(source, text_field)
             device, jobs = self.profile.device, self.jobs
@@ -93,7 +94,11 @@ class Study:
             save_json("sweep", {"runs": runs}, path)
         runs = self._load("sweep", path)["runs"]
         first = next(iter(runs.values()))[0]
-        self._environment = first["environment"]
+        self._measured_in(first["environment"])
+        if not self.measure:
+            self._outdated += [
+                name for name in {**arms, **runs} if not _are_runs_of(runs.get(name), arms.get(name), seeds)
+            ]
         print(f"{sum(map(len, runs.values()))} runs on {first['corpus']['name']}.", _origin(first["environment"]))
         return runs
 
@@ -111,7 +116,7 @@ class Study:
             record = benchmark(cases, rows, device=device or self.profile.device, folder=self.cache, prepare=prepare)
             save_json("benchmark", record, path)
         record = self._load("benchmark", path)
-        self._environment = record["environment"]
+        self._measured_in(record["environment"])
         print(_origin(record["environment"]), *tables.peers_found(record), *tables.skipped(record), sep="\n")
         return record
 
@@ -136,12 +141,17 @@ class Study:
         """For each of `shapes`, the routing of a briefly trained model. There are none when redrawing."""
         if not self.measure:
             return []
+        self._modules.add(short_run_load.__module__)
         corpus, device = self.corpus(source, text_field), find_device(self.profile.device)
         return [short_run_load(self.profile, shape, tokens, corpus, self.cache, device) for shape in shapes]
 
     def corpus(self, source: str | None, text_field: str) -> Corpus:
         path = source and Path(source).expanduser().absolute()
         return load_corpus(path, vocab_size=self.profile.vocab_size, text_field=text_field)
+
+    def _measured_in(self, environment: dict[str, Any]) -> None:
+        self._environment = environment
+        self._modules.update(environment.get("modules", ()))
 
     def _load(self, kind: str, path: Path) -> dict[str, Any]:
         if not path.exists():
@@ -150,9 +160,8 @@ class Study:
 
     def save(self, name: str, figure: Figure) -> Figure:
         """Save `figure` as the picture `name`, and warn of what makes it hard to read. At smoke, a fault raises."""
-        shown_dpi, figure.dpi = figure.dpi, _DPI  # the checks measure the texts as they were drawn
-        with atomic(self.folder / f"{name}.png") as scratch:
-            figure.savefig(scratch, format="png", dpi=_DPI)
+        shown_dpi, figure.dpi = figure.dpi, style.DPI  # the checks measure the texts as they were drawn
+        style.save(figure, self.folder / f"{name}.png")
         faults = legibility.faults(figure)
         if faults and self.profile.name == "smoke":  # a real run is worth more than its figure
             raise ValueError(f"in the picture {name!r}, {faults[0]}")
@@ -160,7 +169,6 @@ class Study:
             warnings.warn(f"in the picture {name!r}, {problem}", stacklevel=2)
         figure.dpi = shown_dpi
         self._pictures.append(name)
-        plt.close(figure)  # the cell shows the returned figure, once
         return figure
 
     def require(self, claim: str, holds: bool, evidence: str, *, paper: str = "", picture: str = "") -> None:
@@ -210,11 +218,26 @@ class Study:
 
     def _measurement(self) -> dict[str, Any]:
         """What made the data. Redrawing keeps it, so that an old run never passes for a new one."""
+        outdated = {"outdated": self._outdated} if self._outdated else {}
         if not self.measure and (self.folder / CLAIMS).exists():
-            return load_json("claims", self.folder / CLAIMS)
-        if self.measure and not self._environment:
-            self._environment = describe(find_device(self.profile.device))
-        return {"profile": self.profile.name, "environment": self._environment}
+            saved = load_json("claims", self.folder / CLAIMS)
+            return {key: value for key, value in saved.items() if key != "outdated"} | outdated
+        if self.measure:
+            self._environment = (self._environment or describe(find_device(self.profile.device))) | code_of(
+                self._modules
+            )
+        return {"profile": self.profile.name, "environment": self._environment, **outdated}
+
+
+def _are_runs_of(runs: Sequence[Mapping[str, Any]] | None, config: Config | None, seeds: Sequence[int]) -> bool:
+    """Whether a notebook's cells still ask for the `runs` that it saved. Only the code of a user's part is compared."""
+    if runs is None or config is None:
+        return False
+    asked = [replace(config, seed=seed).to_json() for seed in seeds]
+    return asked == [Config.from_json(run["config"]).to_json() for run in runs] and all(
+        (runs[0].get(key) or "").partition(":")[0] == (code or "").partition(":")[0]
+        for key, code in own_code(config).items()
+    )
 
 
 def _origin(environment: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Saved records as pandas tables."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,16 @@ def _each(runs: Runs) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def results(runs: Runs) -> pd.DataFrame:
-    """One row for each (arm, seed): losses and routing over the held-out set, and the median step time."""
+    """One row for each (arm, seed): losses and routing over the held-out set, and the median step time.
+
+    Judge by `causal_loss`. In `loss` a gate may have seen the future.
+    """
     rows = {}
     for arm, run in _each(runs):
         held_out = run["held_out"]
         rows[arm, run["config"]["seed"]] = {
-            "loss": held_out["loss"],
             "causal_loss": held_out.get("causal_loss", np.nan),
+            "loss": held_out["loss"],
             "dropless_loss": held_out["dropless_loss"],
             **metrics.of_record(held_out),
             "step_ms": np.median(run["step_ms"]) if run["step_ms"] else np.nan,
@@ -43,11 +47,11 @@ def quantized(runs: Runs) -> pd.DataFrame:
     `percent` is the same rise as a share of the loss before.
     """
     (seeds,) = runs.values()
-    rows = {
-        (scheme, run["config"]["seed"]): {"before": run["held_out"]["loss"], "after": run["quantized"][scheme]["loss"]}
-        for scheme in seeds[0]["quantized"]
-        for run in seeds
-    }
+    rows = {}
+    for scheme, run in product(seeds[0]["quantized"], seeds):
+        after = run["quantized"][scheme]
+        loss = "causal_loss" if "causal_loss" in after else "loss"  # older runs scored only the one
+        rows[scheme, run["config"]["seed"]] = {"before": run["held_out"][loss], "after": after[loss]}
     table = pd.DataFrame(rows.values(), pd.MultiIndex.from_tuples(rows, names=["arm", "seed"]))
     return table.assign(
         rise=1e3 * (table["after"] - table["before"]), percent=100 * (table["after"] / table["before"] - 1)

@@ -13,7 +13,8 @@ from moelab import hf
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.devices import compute_dtype
-from moelab.lab.provenance import digest, result_key
+from moelab.lab.provenance import result_key
+from moelab.lab.sources import digest
 from moelab.lab.tracing import findings
 from moelab.lab.tracing.probe import pick_probe
 
@@ -47,7 +48,9 @@ class Experiment:
             name, version = folder.resolve().name, digest([(file, at.st_size, at.st_ctime_ns) for file, at in files])
         else:
             name, version = model, getattr(settings, "_commit_hash", "")
-        key = result_key([name, version, transformers.__version__, self.texts, self.domains], device)
+        key = result_key(
+            [name, version, transformers.__version__, self.texts, self.domains], device, modules=[__name__]
+        )
         self.cases = [Case(name, key, layer)]
 
     @torch.no_grad()

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from joblib import Parallel, cpu_count, delayed
+from joblib import Parallel, delayed
 
 from moelab import traces
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.devices import autocast
-from moelab.lab.sweep import run_key
+from moelab.lab.numerics import switched
+from moelab.lab.sweep import run_key, share_out
 from moelab.lab.tracing import findings
 from moelab.lab.tracing.probe import Probe, pick_probe
 from moelab.lab.train import train
@@ -84,7 +85,7 @@ class Experiment:
     ) -> None:
         if not arms or not seeds or len(set(seeds)) < len(seeds):
             raise ValueError(f"a sweep needs arms and distinct seeds, got arms {list(arms)} and seeds {seeds}")
-        self.corpus, self.cache, self.jobs = corpus, cache, jobs or (1 if device.type == "cuda" else cpu_count())
+        self.corpus, self.cache, (self.jobs, self._switches) = corpus, cache, share_out(device, jobs)
         self._configs: dict[Case, Config] = {}
         for arm, config in arms.items():
             if config.dense or config.steps < 2:
@@ -93,19 +94,23 @@ class Experiment:
                 )
             pick_probe(corpus, config)  # so that a corpus without domains fails here, not in a worker
             for own in (replace(config, seed=seed) for seed in seeds):
-                case = Case(arm, own.seed, run_key(own, corpus, device), findings.layer_number(layer, own.layers))
-                self._configs[case] = own
+                with switched(self._switches):
+                    key = run_key(own, corpus, device, modules=[__name__])
+                self._configs[Case(arm, own.seed, key, findings.layer_number(layer, own.layers))] = own
         self.cases = list(self._configs)
 
     def prepare(self, cases: Sequence[Case], device: torch.device) -> None:
         """On a CPU, train the runs side by side."""
-        distinct = {case.run: self._configs[case] for case in cases}
+        distinct = {case.run: case for case in cases}
         if (jobs := min(self.jobs, len(distinct))) > 1:
-            call = delayed(train_traced)
-            Parallel(jobs)(call(config, self.corpus, self.cache / run, device) for run, config in distinct.items())
+            Parallel(jobs)(delayed(self._train)(case, device) for case in distinct.values())
+
+    def _train(self, case: Case, device: torch.device) -> tuple[dict[str, Any], list[traces.Trace]]:
+        with switched(self._switches):
+            return train_traced(self._configs[case], self.corpus, self.cache / case.run, device)
 
     def trained_rows(self, case: Case, device: torch.device) -> Iterator[dict[str, Any]]:
-        run, traced = train_traced(self._configs[case], self.corpus, self.cache / case.run, device)
+        run, traced = self._train(case, device)
         yield {
             "config": run["config"],
             "corpus": run["corpus"],

@@ -39,9 +39,8 @@ def resume(path: Path, run: dict[str, Any], stepper: Stepper) -> int:
     saved = load(path)
     require_same_run(path, saved["run"], run)
     made_by = saved["run"]["environment"]
-    if changes := [
-        name for name in ("code", "torch", "device", "backend") if made_by[name] != run["environment"][name]
-    ]:
+    compared = ("code", "torch", "device", "backend", "switches")
+    if changes := [name for name in compared if name in made_by and made_by[name] != run["environment"][name]]:
         warnings.warn(
             f"{path} was trained with another {' and '.join(changes)}; its steps are not repeated", stacklevel=3
         )

@@ -2,7 +2,7 @@
 
 from moelab.lab.study.plots.gates import loss_and_balance, properties, trade_off
 from moelab.lab.study.plots.ranks import by_budget, rank_load
-from moelab.lab.study.plots.runs import by_arm, by_setting, curves, load_over_time, served_counts
+from moelab.lab.study.plots.runs import by_arm, by_setting, curves, differences, load_over_time, served_counts
 from moelab.lab.study.plots.schemes import scheme_errors
 from moelab.lab.study.plots.speed import (
     eight_bit_speed,
@@ -21,6 +21,7 @@ __all__ = [
     "by_budget",
     "by_setting",
     "curves",
+    "differences",
     "eight_bit_speed",
     "kept_memory",
     "latency",

@@ -1,6 +1,7 @@
 """Figures of any sweep: over training, by arm and by setting."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,11 +15,14 @@ from moelab.lab.study.plots.style import (
     DASHES,
     LABELS,
     SEEDS,
+    error_bars,
     intervals,
     line_looks,
+    literal,
     new_panels,
     plain_log_ticks,
 )
+from moelab.lab.study.stats import detectable
 from moelab.lab.sweep import Runs
 
 
@@ -66,9 +70,33 @@ def by_arm(table: pd.DataFrame, columns: Sequence[str]) -> Figure:
         means, margins = intervals(table, column, arms)
         axes.errorbar(means, range(len(arms)), xerr=margins, fmt="|", markersize=10, color=COLOURS[0])
         axes.set(xlabel=LABELS[column], ymargin=max(0.05, 0.5 / len(arms)))
-    panels[0].set_yticks(range(len(arms)), arms)
+    panels[0].set_yticks(range(len(arms)), map(literal, arms))
     panels[0].invert_yaxis()
     figure.suptitle(f"{SEEDS}. Each dot is a seed")
+    return figure
+
+
+def differences(rows: Mapping[str, pd.DataFrame], columns: Sequence[str], title: str) -> Figure:
+    """For each of `rows`, its differences by seed: their mean, and the band in which a true one may go unnoticed."""
+    figure, panels = new_panels(len(columns), height=1.9 + 0.4 * len(rows), sharey=True)
+    for axes, column in zip(panels, columns, strict=True):
+        for place, table in enumerate(rows.values()):
+            if len(values := table[column].dropna()):
+                if len(values) > 1:
+                    least = detectable(values)
+                    axes.barh(place, 2 * least, 0.6, -least, color="#e3e3e3", label="too small to detect reliably")
+                axes.plot(values, [place] * len(values), ".", color="#666666", zorder=3, label="a seed")
+                means, margins = error_bars([values])
+                looks: dict[str, Any] = {"fmt": "|", "markersize": 10, "color": COLOURS[0]}
+                axes.errorbar(means, place, xerr=margins, label="mean, with its 95% interval", **looks)
+        axes.axvline(0, color="#000000", lw=0.8)
+        axes.use_sticky_edges = False
+        axes.set(xlabel=f"difference in {LABELS[column]}", ylim=(len(rows) - 0.5, -0.5))
+        axes.locator_params("x", nbins=6)
+    panels[0].set_yticks(range(len(rows)), map(literal, rows))
+    figure.suptitle(literal(title), wrap=True)
+    series = {label: handle for handle, label in zip(*panels[0].get_legend_handles_labels(), strict=True)}
+    figure.legend(series.values(), series, loc="outside lower center", ncols=3)
     return figure
 
 
@@ -76,18 +104,19 @@ def by_setting(
     table: pd.DataFrame, columns: Sequence[str], lines: Mapping[str, Mapping[str, str]], label: str
 ) -> Figure:
     """Means with 95% intervals. `lines` maps a line's name to its arm at each setting."""
-    figure, panels = new_panels(2, -(-len(columns) // 2))
+    figure, panels = new_panels(min(len(columns), 2), -(-len(columns) // 2), height=3.6)
     for axes, column in zip(panels, columns, strict=False):
         for index, (name, arms) in enumerate(lines.items()):
             means, margins = intervals(table, column, list(arms.values()))
             places = np.arange(len(arms)) + 0.06 * (index - (len(lines) - 1) / 2)
-            axes.errorbar(places, means, margins, label=name, **line_looks(index))
-            axes.set_xticks(range(len(arms)), list(arms))
-        axes.set(xlabel=label, ylabel=LABELS[column])
+            axes.errorbar(places, means, margins, label=literal(name), **line_looks(index))
+            axes.set_xticks(range(len(arms)), map(literal, arms))
+        axes.set(xlabel=literal(label), ylabel=LABELS[column])
         if column == "step_ms":
             axes.set_ylim(0, 1.2 * axes.get_ylim()[1])
     figure.suptitle(SEEDS)
-    panels[0].legend()
+    if any(lines):
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 

@@ -1,6 +1,7 @@
 """One style for all figures, whose colours suit colour-blind readers (Okabe and Ito's palette)."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from matplotlib.ticker import LogLocator
 from numpy.typing import ArrayLike
 
 from moelab.lab.study.stats import interval
+from moelab.storage import atomic
 
+DPI = 130
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 MARKERS = "osD^vPX"
 DASHES = ("-", "-", "--", ":", "-.")  # for noisy curves, on which a small marker is easy to miss
@@ -31,8 +34,9 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 LABELS = {
-    "loss": "held-out loss (nats per token)",
+    "loss": "non-causal held-out loss (nats per token)",
     "causal_loss": "causal held-out loss (nats per token)",
+    "loss_less_first": "causal loss less the first arm's (nats per token)",
     "dropless_loss": "held-out loss without drops (nats per token)",
     "max_violation": "MaxVio (busiest / mean load − 1)",
     "served_violation": "served MaxVio (busiest / mean load − 1)",
@@ -62,6 +66,17 @@ def new_panels(columns: int, rows: int = 1, height: float = 3.2, **options: bool
     for axes in grid.flat:
         axes.grid(alpha=0.25)
     return figure, list(grid.flat)
+
+
+def save(figure: Figure, path: Path) -> None:
+    with atomic(path) as scratch:
+        figure.savefig(scratch, format="png", dpi=DPI)
+    plt.close(figure)  # or a notebook's cell would show it twice
+
+
+def literal(text: str) -> str:
+    """The user's `text`, in which matplotlib then finds no mathematics."""
+    return text.replace("$", r"\$")
 
 
 def plain_log_ticks(axes: Axes) -> None:

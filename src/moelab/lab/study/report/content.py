@@ -4,11 +4,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moelab.lab.provenance import CODE
+from moelab.lab.provenance import is_current
 from moelab.lab.study.claims import CLAIMS, PUBLISHED, kind
 from moelab.lab.study.execution import CLAIM_FAILED, FINISHED, Job, Outcome
 from moelab.storage import load_json
@@ -28,7 +28,7 @@ class Result:
     seconds: float | None = None
     notes: Sequence[str] = ()
     error: str = ""
-    other_code: bool = False  # than is installed now
+    other_code: bool = False  # measured it than is installed now
 
     def picture(self, name: str) -> Path | None:
         """The file of the picture `name`, if a claim of this result names it. Any other may be an earlier run's."""
@@ -140,8 +140,7 @@ def _executed(outcome: Outcome) -> Result:
     if not outcome.has_claims:
         error = outcome.error and f"It {outcome.error}"
         return Result(outcome.status, seconds=outcome.seconds if job.measures else None, error=error)
-    result = _saved(job.claims.parent)
-    return replace(result, other_code=job.profile != PUBLISHED and result.environment.get("code", CODE) != CODE)
+    return _saved(job.claims.parent)
 
 
 def _saved(folder: Path) -> Result:
@@ -156,4 +155,9 @@ def _saved(folder: Path) -> Result:
     notes = list(saved.get("notes", ()))
     if parameters := saved.get("parameters"):
         notes.append(f"It ran with parameters of its own: {json.dumps(parameters, ensure_ascii=False)}.")
-    return Result(status, folder, claims, saved["environment"], saved.get("seconds"), notes)
+    if arms := saved.get("outdated"):
+        notes.append(f"The notebook's cells no longer ask for the saved runs of {', '.join(arms)}.")
+    environment = saved["environment"]
+    return Result(
+        status, folder, claims, environment, saved.get("seconds"), notes, other_code=not is_current(environment)
+    )

@@ -1,0 +1,60 @@
+"""How long the notebooks that are left will take."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from moelab.lab.provenance import is_current
+from moelab.lab.study.claims import CLAIMS
+from moelab.lab.study.execution import FINISHED, Job, Outcome
+from moelab.storage import load_json
+
+
+class Forecast:
+    """The published wall times of `jobs`, at the pace of those that have ended. Make it before any starts.
+
+    A notebook that has finished with the same code and parameters will find all its runs, and counts as no time.
+    Only one that can find none of its own sets the pace.
+    """
+
+    def __init__(self, jobs: Sequence[Job], published: Path | None) -> None:
+        self.jobs, self.seconds, self.from_scratch, self.same_size = jobs, {}, set(), True
+        for job in jobs:
+            own, theirs = _read(job.claims), _read(published / job.notebook.stem / CLAIMS) if published else {}
+            current = bool(own) and is_current(own["environment"])
+            if not job.executed.exists() or (own and not current):
+                self.from_scratch.add(job.notebook)
+            if not (current and own.get("parameters") == job.parameters):
+                self.seconds[job.notebook] = theirs.get("seconds")
+                self.same_size &= theirs.get("profile", job.profile) == job.profile and not job.parameters
+
+    def left(self, outcomes: Sequence[Outcome]) -> float | None:
+        """The seconds after `outcomes`, for the notebooks that have a published time. None until there is a pace."""
+        paced = [
+            (outcome.seconds, expected)
+            for outcome in outcomes
+            if outcome.status == FINISHED and outcome.job.notebook in self.from_scratch
+            if (expected := self.seconds.get(outcome.job.notebook))
+        ]
+        ahead = sum(self.seconds.get(job.notebook) or 0 for job in self.jobs[len(outcomes) :])
+        if paced and ahead:
+            taken, published = map(sum, zip(*paced, strict=True))
+            # A notebook of a few seconds is mostly its start, so the pace counts by the share that it has seen.
+            trust = min(4 * published / (published + ahead), 1) if self.same_size else 1
+            return ahead * (1 + trust * (taken / published - 1))
+        return ahead if self.same_size else None
+
+    def show(self, outcomes: Sequence[Outcome]) -> None:
+        if coming := self.jobs[len(outcomes) :]:
+            seconds = self.left(outcomes)
+            unknown = any(self.seconds.get(job.notebook, 0) is None for job in coming)
+            time = f", {'over' if unknown else 'about'} {math.ceil(seconds / 60)} min" if seconds else ""
+            print(f"{len(coming)} of {len(self.jobs)} notebooks left{time}", flush=True)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):  # the report names a file that is damaged
+        return load_json("claims", path)
+    return {}
