@@ -3,7 +3,9 @@
 import ast
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -37,6 +39,15 @@ def test_a_runs_key_covers_the_code_that_trains(key, edit, module, matters):
     assert key() == before
     edit(f"moelab.{module}")
     assert (key() != before) == matters
+
+
+def test_the_domains_count_where_batches_are_drawn_by_them(corpus, monkeypatch):
+    def keys(cut):
+        domains = dict(zip("ab", np.split(np.arange(9), [cut]), strict=True))
+        monkeypatch.setattr(type(corpus), "windows_by_domain", lambda *_: domains)
+        return [run_key(replace(PROFILES["smoke"].config, single_domain=on), corpus, CPU) for on in (False, True)]
+
+    assert [before == after for before, after in zip(keys(3), keys(4), strict=True)] == [True, False]
 
 
 def test_syntax_is_blind_to_docstrings_and_layout_alone():

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import linecache
+import random
 import runpy
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -148,12 +150,17 @@ def factory():
 
 
 def test_a_digest_is_the_same_on_every_python():
-    assert fingerprint(run_cell(VARIED)).partition(":")[0] == "18afcd0daa82e67a"
+    assert fingerprint(run_cell(VARIED)).partition(":")[0] == "a0bf0d2c5a867c10"
 
 
 @pytest.mark.parametrize(("old", "new"), [("1, 2", "2, 1"), ("= 2.0", "= 3.0"), ("=list", "=set"), ("home", "away")])
 def test_the_digest_sees_into_enums_tuples_and_dataclasses(old, new):
     assert fingerprint(run_cell(VARIED)) != fingerprint(run_cell(VARIED.replace(old, new)))
+
+
+def test_a_script_under_a_debugger_is_still_the_users_code(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", runpy)
+    assert code(run_cell(CELL)) != code(run_cell(CELL.replace("+ 7", "- 7")))
 
 
 def test_lambdas_on_one_line_are_told_apart():
@@ -203,6 +210,16 @@ def test_every_preset_that_a_factory_builds_can_be_known(name):
     factory, state = functools.partial(gates.create, name, top_k=2), torch.get_rng_state()
     assert code(factory) == code(factory)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_module_that_draws_from_pythons_or_numpys_generator_has_one_digest():
+    def digest_and_next_draws(seed):
+        random.seed(seed)
+        np.random.seed(seed)
+        return fingerprint(plain, random.random, lambda _: np.random.rand()), random.random(), np.random.rand()
+
+    first, second = digest_and_next_draws(1), digest_and_next_draws(2)
+    assert second == (first[0], random.Random(2).random(), np.random.RandomState(2).rand())
 
 
 def test_a_gate_that_uses_compat_has_that_code_in_its_digest(edit):

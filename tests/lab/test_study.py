@@ -204,15 +204,16 @@ def test_a_notebook_is_current_by_the_code_of_all_its_measurements(corpus, text_
 
 
 def test_redrawing_notices_arms_that_the_cells_no_longer_ask_for(corpus, text_file, tmp_path):
-    def outdated(arms, seeds=(0,), measure=False):
-        study = Study("q", "smoke", tmp_path, measure=measure)
+    def outdated(arms, seeds=(0,), profile="published"):
+        study = Study("q", profile, tmp_path, measure=profile == "smoke")
         study.sweep(arms, seeds, str(text_file))
         study.finish()
         return load_json("claims", study.folder / "claims.json").get("outdated")
 
     small = PROFILES["smoke"].config
     arms = {"a": small, "own": replace(small, gate=partial(gates.create, "topk"))}
-    assert outdated(arms, measure=True) is None
+    assert outdated(arms, profile="smoke") is None
+    (tmp_path / "smoke").rename(tmp_path / "published")
     assert outdated(arms | {"a": replace(small, steps=5), "new": small}) == ["a", "new"]
     assert outdated(arms | {"own": replace(small, gate=partial(gates.create, "switch"))}) == ["own"]
     assert outdated(arms, [0, 1]) == ["a", "own"]

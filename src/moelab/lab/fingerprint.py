@@ -11,16 +11,19 @@ import linecache
 import opcode
 import os
 import pkgutil
+import random
 import re
 import sys
 import sysconfig
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import cached_property
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -39,8 +42,11 @@ def fingerprint(
 
     Code that cannot be known equals no other.
     """
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+            seed(0)
         output, built = call(build()), build()
     walk = _Walk(getattr(factory, "__module__", None) or "")
     try:
@@ -77,7 +83,7 @@ class _Walk:
                 return [library, value.__qualname__]
             case type():
                 fields = getattr(value, "__dataclass_fields__", {}).values()
-                return [value.__bases__, self._members(value), [(each.name, each.default_factory) for each in fields]]
+                return [value.__bases__, self._members(value), [(f.name, f.default, f.default_factory) for f in fields]]
             case FunctionType():
                 cells = [cell.cell_contents for cell in value.__closure__ or ()]
                 if (library := self._library(value.__globals__.get("__name__"))) and value.__name__ != "<lambda>":
@@ -127,9 +133,10 @@ class _Walk:
 
     def _library(self, module: str | None) -> list[str] | None:
         """None for the user's own code. torch's version and the trainer's code are in every run's key already."""
-        module = module or "__main__"
+        if module is None or module == "__main__":  # whose file may be that of a debugger
+            return None
         name = module.partition(".")[0]
-        package, public = sys.modules.get(name), re.sub(r"\._\w+", "", module)
+        package, public = sys.modules.get(name), re.sub(r"^_|\._\w+", "", module)
         if name == "moelab":
             return [module, "" if module in self.trainer else code_digest([module])]
         path = getattr(package, "__file__", None) or ""

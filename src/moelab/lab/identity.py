@@ -52,6 +52,6 @@ def require_same_run(path: Path, saved: dict[str, Any], run: dict[str, Any]) -> 
         if ":" in old or not old:
             before[name], now[name] = (":".join(code.split(":")[:parts]) for code in (old, new))
         else:
-            warnings.warn(f"{path} is of moelab 0.1, so nothing shows whether {name} has changed since", stacklevel=1)
+            warnings.warn(f"{path} has an older digest, so nothing shows whether {name} has changed", stacklevel=1)
     if changes := [f"{name} was {before[name]!r} and is {now[name]!r}" for name in now if before[name] != now[name]]:
         raise ValueError(f"{path} belongs to another run ({'; '.join(changes)}); choose another folder")

@@ -1,5 +1,6 @@
 """Many runs over paired seeds. Each is saved as it ends, so a killed sweep resumes."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -105,4 +106,7 @@ def run_key(
 ) -> str:
     """A digest of all that can change the run's result. docs/compare.md lists it."""
     settings = [config.to_json(), own_code(config), corpus.fingerprint, corpus.vocab_size, *schemes]
+    if config.single_domain:  # the same tokens may fall into other domains
+        domains = corpus.windows_by_domain("train", config.context).values()
+        settings += [hashlib.sha256(rows.tobytes()).hexdigest() for rows in domains]
     return result_key(settings, device, config.backend, modules)

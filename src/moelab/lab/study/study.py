@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
@@ -95,7 +96,7 @@ class Study:
         runs = self._load("sweep", path)["runs"]
         first = next(iter(runs.values()))[0]
         self._measured_in(first["environment"])
-        if not self.measure:
+        if self.folder.parent.name == PUBLISHED:  # which takes no parameters, so no saved file names what this builds
             self._outdated += [
                 name for name in {**arms, **runs} if not _are_runs_of(runs.get(name), arms.get(name), seeds)
             ]
@@ -169,6 +170,7 @@ class Study:
             warnings.warn(f"in the picture {name!r}, {problem}", stacklevel=2)
         figure.dpi = shown_dpi
         self._pictures.append(name)
+        plt.close(figure)  # the cell shows the returned figure, once
         return figure
 
     def require(self, claim: str, holds: bool, evidence: str, *, paper: str = "", picture: str = "") -> None:
@@ -233,11 +235,12 @@ def _are_runs_of(runs: Sequence[Mapping[str, Any]] | None, config: Config | None
     """Whether a notebook's cells still ask for the `runs` that it saved. Only the code of a user's part is compared."""
     if runs is None or config is None:
         return False
+    for key, code in own_code(config).items():
+        saved, colon, _ = (runs[0].get(key) or "").partition(":")  # the first release's digest has no parts
+        if colon and not (code or "").startswith(saved):
+            return False
     asked = [replace(config, seed=seed).to_json() for seed in seeds]
-    return asked == [Config.from_json(run["config"]).to_json() for run in runs] and all(
-        (runs[0].get(key) or "").partition(":")[0] == (code or "").partition(":")[0]
-        for key, code in own_code(config).items()
-    )
+    return asked == [Config.from_json(run["config"]).to_json() for run in runs]
 
 
 def _origin(environment: Mapping[str, Any]) -> str:

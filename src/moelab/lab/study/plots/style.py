@@ -71,7 +71,6 @@ def new_panels(columns: int, rows: int = 1, height: float = 3.2, **options: bool
 def save(figure: Figure, path: Path) -> None:
     with atomic(path) as scratch:
         figure.savefig(scratch, format="png", dpi=DPI)
-    plt.close(figure)  # or a notebook's cell would show it twice
 
 
 def literal(text: str) -> str:
