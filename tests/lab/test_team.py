@@ -75,7 +75,7 @@ def test_torchrun_trains_and_reports_once(corpus, text_file, tmp_path, device):
         [sys.executable, "-m", "torch.distributed.run", *command], capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("held-out loss") == 1
+    assert done.stdout.count("causal loss") == 1
     record = json.loads((tmp_path / "run.json").read_text())
     assert (record["environment"]["ranks"], record["environment"]["expert_ranks"]) == (2, 2)
     assert record["history"][-1]["loss"] < record["history"][0]["loss"]
