@@ -1,6 +1,7 @@
 import re
 import sys
 
+import corpora
 import numpy as np
 import pandas as pd
 import pytest
@@ -85,6 +86,16 @@ def test_train_saves_a_run_and_finds_it_until_the_code_changes(moelab, text_file
     edit("moelab.layers.moe")
     moelab(line)
     assert len(list((tmp_path / "runs").iterdir())) == 2
+
+
+def test_train_takes_a_recipe_and_a_tokenizer_and_reports_its_speed(moelab, text_file, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(corpora.tokenizer_json())
+    flags = "--tokenizer tokenizer.json --set qk_norm=true --set recipe=classic --out mine"
+    status, printed = moelab(f"train --profile smoke --corpus {text_file} {flags}")
+    run = load_json("run", tmp_path / "mine" / "run.json")
+    assert (status, run["config"]["optimizer"], run["config"]["qk_norm"]) == (0, "adamw", True)
+    assert run["corpus"]["vocab_size"] > 300
+    assert f"tokens a second    {run['speed']['tokens_per_second']:,.0f}" in printed
 
 
 def test_train_takes_a_factory(moelab, text_file, tmp_path):
@@ -244,7 +255,8 @@ def test_bench_times_routing(moelab, tmp_path):
         ("train --option dim=1", "dim is a field of the config"),
         ("compare --gate mine:Typo", "object has no attribute 'iner' (mine.py:"),
         ("check-gate mine:fixed", "was asked for num_experts=16, but has 4"),
-        ("train --set experts=4", "no field 'experts'"),
+        ("train --set expert=4", "no field 'expert'"),
+        ("train --set experts=4", "their number is num_experts=4"),
         ("train --steps 0", "steps must be at least 1"),
         ("train --device cuda:99", "cuda:99 is not available"),
         ("train --corpus missing.txt", "missing.txt"),
@@ -254,7 +266,7 @@ def test_bench_times_routing(moelab, tmp_path):
         ("check-gate missing.py:gate", "cannot import 'missing.py'"),
         ("check-gate broken:gate", "SyntaxError"),
         ("check-gate mine:gate", "mine.py has no 'gate'"),
-        ("check-gate mine:number", "must be a function or class that builds a gate, got int"),
+        ("check-gate mine:number", "must be a function or class that builds one, got int"),
         ("check-gate topk --option top_k=1", "top_k is an argument of this command"),
         ("compare --gate mine:nothing", "must return a torch.nn.Module, got NoneType"),
         ("compare --gate mine:Leaky --set top_k=2", "unexpected keyword argument 'top_k'"),

@@ -4,6 +4,7 @@ import pickle
 import resource
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -132,9 +133,10 @@ def test_a_learning_rate_of_numpys_comes_back(tmp_path):
 @pytest.mark.parametrize("kind", ["run", "checkpoint", "sharded"])
 def test_a_write_that_fails_names_the_file_and_the_cause(tmp_path, kind):
     layer, limits = torch.nn.Linear(256, 256), resource.getrlimit(resource.RLIMIT_FSIZE)
+    stepper = SimpleNamespace(model=layer, optimizer=torch.optim.SGD(layer.parameters()), size=1)
     save = {
         "run": lambda: storage.save_json("run", {"a": [0] * 10**5}, tmp_path / "run.json"),
-        "checkpoint": lambda: checkpoint.save(tmp_path / "checkpoint.pt", {}, 1, layer.state_dict()),
+        "checkpoint": lambda: checkpoint.save(tmp_path / "checkpoint.pt", {}, 1, stepper),
         "sharded": lambda: parallel.save_checkpoint(tmp_path, layer),
     }[kind]
     resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))  # as a full disk would

@@ -30,6 +30,9 @@ def test_a_state_dict_gives_the_same_output(name):
 def test_a_checkpoint_resumes_to_the_unbroken_runs_loss(corpus, tmp_path):
     unbroken, steps = storage.load_json("run", FOLDER / "run.json"), []
     config, checkpoint = Config.from_json(unbroken["config"]), shutil.copy(FOLDER / "checkpoint.pt", tmp_path)
+    assert config == config.with_recipe("classic")
+    with pytest.raises(ValueError, match="add --set recipe=classic"):
+        train(config.with_recipe("modern"), corpus, checkpoint=checkpoint)
     run = train(config, corpus, checkpoint=checkpoint, progress=False, watch=lambda step, _: steps.append(step))
     assert steps == [3, 4]
     assert run["held_out"]["loss"] == pytest.approx(unbroken["held_out"]["loss"], rel=1e-5)

@@ -102,7 +102,7 @@ def test_the_time_left_is_reckoned_from_the_runs_that_are_trained(corpus, tmp_pa
 
 def test_a_run_that_diverges_is_named(corpus, tmp_path):
     with pytest.raises(FloatingPointError, match="in the arm 'wild' with seed 3, training diverged"):
-        sweep({"wild": replace(SMALL, learning_rate=1e30)}, [3], corpus, tmp_path, jobs=1, progress=False)
+        sweep({"wild": replace(SMALL, muon_rate=1e30, weight_decay=1)}, [3], corpus, tmp_path, jobs=1, progress=False)
 
 
 @pytest.mark.parametrize(("arms", "seeds"), [({}, [0]), (ARMS, []), (ARMS, [1, 1])])

@@ -11,6 +11,7 @@ from moelab import gates
 from moelab.lab.config import RECIPES, Config
 from moelab.lab.corpus import load_corpus
 from moelab.lab.counts import count
+from moelab.lab.sweep import run_key
 from moelab.lab.train import checkpoint, train
 from moelab.lab.train.evaluate import evaluate
 from moelab.lab.train.model import Block, LanguageModel
@@ -243,3 +244,16 @@ def test_a_short_corpus_fails_before_training(corpus, monkeypatch):
     interrupt_at(0, monkeypatch)
     with pytest.raises(ValueError, match=r"sums\.txt is too short"):
         train(replace(SMALL, context=5000), corpus)
+
+
+def test_an_edit_to_the_users_experts_or_model_makes_another_run(corpus, monkeypatch):
+    def keys():
+        configs = SMALL, replace(SMALL, experts=Linear), replace(SMALL, model=first_block_dense)
+        return np.array([run_key(config, corpus, torch.device("cpu")) for config in configs])
+
+    before = keys()
+    assert (keys() == before).all()
+    monkeypatch.setattr(Linear, "forward", lambda self, x, routing: x)
+    assert (keys() == before).tolist() == [True, False, True]
+    monkeypatch.setattr(first_block_dense, "__defaults__", (50,))
+    assert (keys() == before).tolist() == [True, False, False]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from moelab.checks import check_count
-from moelab.cli.common import Device, Profile, TextField
+from moelab.cli.common import Device, Profile, TextField, Tokenizer
 from moelab.lab.bench import SHAPES, benchmark, cases, layer_rows, routing_cases, routing_rows, warm_up
 from moelab.lab.bench.recorded import find_load
 from moelab.lab.bench.roster import SPELLINGS
@@ -36,6 +36,7 @@ def bench(
     ] = None,
     corpus: Annotated[str | None, typer.Option(help="The corpus that such a run was trained on.")] = None,
     text_field: TextField = "text",
+    tokenizer: Tokenizer = None,
     cache: Annotated[
         Path | None, typer.Option(help="Folder of finished cases, from which a killed run resumes.", file_okay=False)
     ] = None,
@@ -60,7 +61,7 @@ def bench(
         if routing:
             record = benchmark(routing_cases(chosen.name, tokens), routing_rows, device=target, folder=cache)
         else:
-            loads = [find_load(text, target, corpus, text_field) for text in load or ["balanced"]]
+            loads = [find_load(text, target, corpus, text_field, tokenizer) for text in load or ["balanced"]]
             todo = cases(chosen.name, shape, tokens, contenders=contender, loads=loads)
             record = benchmark(todo, layer_rows, device=target, folder=cache, prepare=partial(warm_up, jobs=jobs))
         if out:

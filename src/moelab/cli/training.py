@@ -60,6 +60,8 @@ def train(
     held_out = run["held_out"]
     leaky = {} if held_out["loss"] == held_out["causal_loss"] else {"non-causal loss": held_out["loss"]}
     show({"causal loss": held_out["causal_loss"], **metrics.of_record(held_out), **leaky})
+    if rate := run["speed"]["tokens_per_second"]:
+        show({"tokens a second": f"{rate:,.0f}"} | ({"MFU": f"{mfu:.1%}"} if (mfu := run["speed"]["mfu"]) else {}))
     show({"device": run["environment"]["device"], "backend": run["environment"]["backend"], "saved in": folder})
 
 

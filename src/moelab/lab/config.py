@@ -120,6 +120,8 @@ class Config:
         object.__setattr__(self, "betas", tuple(self.betas))
         for beta in self.betas:
             check_number("each of betas", beta, below=1)
+        if isinstance(self.experts, int):
+            raise TypeError(f"experts builds experts of your own; their number is num_experts={self.experts}")
         for name, given in (("gate", self.gate), ("experts", self.experts or ""), ("model", self.model or "")):
             if isinstance(given, nn.Module) or not (isinstance(given, str) or callable(given)):
                 ways = f"{'a preset, ' * (name == 'gate')}module:factory or a function that builds one"
@@ -213,7 +215,7 @@ _GPU = Config(
 ).with_recipe("classic")
 PROFILES = {
     "smoke": Profile("smoke", "cpu", 256, _SMOKE),
-    "cpu": Profile("cpu", "cpu", 512, Config()),
+    "cpu": Profile("cpu", "cpu", 512, Config(hidden_dim=32, num_experts=16, learning_rate=0.02)),
     "gpu": Profile("gpu", "cuda", 2048, _GPU),
 }
 

@@ -15,6 +15,8 @@ from moelab.lab.corpus import Corpus
 from moelab.lab.factories import build_own, find_factory, is_preset
 from moelab.lab.fingerprint import fingerprint
 
+_OWN = {"gate_code": "the gate's code", "experts_code": "the experts' code", "model_code": "the model's code"}
+
 
 def identity(config: Config, corpus: Corpus) -> dict[str, Any]:
     """The keys of a run's record that say which run it is."""
@@ -54,12 +56,8 @@ def require_same_run(path: Path, saved: dict[str, Any], run: dict[str, Any]) -> 
     now = run["config"] | {"corpus": run["corpus"]["fingerprint"]}
     # Another moelab or torch may build the same module from other pieces, so then only the user's code is compared.
     parts = 2 if all(saved["environment"][name] == run["environment"][name] for name in ("code", "torch")) else 1
-    for key in (key for key in run if key.endswith("_code")):
-        name, old, new = (
-            f"the {key.removesuffix('_code')}'s code".replace("s's", "s'"),
-            saved.get(key) or "",
-            run[key] or "",
-        )
+    for key, name in _OWN.items():
+        old, new = saved.get(key) or "", run[key] or ""
         if ":" in old or not old:
             before[name], now[name] = (":".join(code.split(":")[:parts]) for code in (old, new))
         else:

@@ -23,7 +23,9 @@ _TOKENS = 16384
 _SHORT_RUNS = {"smoke": (1, 1, 1), "cpu": (1, 30, 16), "gpu": (2, 200, 64)}
 
 
-def find_load(text: str, device: torch.device, source: str | None = None, text_field: str = "text") -> Load:
+def find_load(
+    text: str, device: torch.device, source: str | None = None, text_field: str = "text", tokenizer: str | None = None
+) -> Load:
     """A load by its name, a trace's as `folder` or `folder:layer`, or that of a run trained on the corpus `source`."""
     for load in (BALANCED, SKEWED):
         if text == load.name:
@@ -37,7 +39,8 @@ def find_load(text: str, device: torch.device, source: str | None = None, text_f
             f"but there is no trace at {text} and no {path}"
         )
     vocab_size = checkpoint.load(path)["run"]["corpus"]["vocab_size"]
-    return _recorded(path, load_corpus(source, vocab_size=vocab_size, text_field=text_field), device, _TOKENS)
+    corpus = load_corpus(source, vocab_size=vocab_size, text_field=text_field, tokenizer=tokenizer)
+    return _recorded(path, corpus, device, _TOKENS)
 
 
 def short_run_load(

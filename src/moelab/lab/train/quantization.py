@@ -40,14 +40,15 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 def evaluate_quantized(
     model: LanguageModel, windows: np.ndarray, config: Config, schemes: Iterable[str]
 ) -> dict[str, dict[str, Any]]:
-    """By scheme: the held-out `loss` of a quantised copy of `model`, and the `errors` of its layers' experts."""
+    """By scheme: the `loss` and `causal_loss` of a quantised copy of `model`, and each layer's `errors`."""
     batch = pick_windows(windows, config, model.device)[: config.batch // config.accumulation]
     calls, found = _expert_calls(model, batch), {}
     for scheme in schemes:
         copy = quantize(deepcopy(model), scheme)
         with torch.no_grad(), autocast(batch.device):
             errors = [relative_error(new(*inputs), y) for new, (inputs, y) in zip(_experts(copy), calls, strict=True)]
-        found[scheme] = {"loss": evaluate(copy, windows, config)["loss"], "errors": errors}
+        scored = evaluate(copy, windows, config)
+        found[scheme] = {"loss": scored["loss"], "causal_loss": scored["causal_loss"], "errors": errors}
     return found
 
 
