@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from moelab import Routing
 from moelab.lab.config import PROFILES, Config, find_profile
 from moelab.lab.devices import find_device
 from moelab.lab.train.model import Attention, LanguageModel, initial_parts, rotation
@@ -86,6 +87,22 @@ def test_the_dense_baseline_has_the_active_flops(options, active):
     with FlopCounterMode(display=False) as counter:
         dense(torch.randn(10, 16))
     assert counter.get_total_flops() == 6 * 10 * active * 16 * 8
+
+
+class Threshold(torch.nn.Linear):
+    """Takes every expert whose logit is positive."""
+
+    def forward(self, x, mask):
+        logits = super().forward(x).flatten(0, -2)
+        return Routing(torch.where(logits > 0, torch.arange(8), -1), logits, logits, (logits > 0).sum(0), {})
+
+
+def test_each_dense_block_is_as_wide_as_in_the_first_release_also_on_the_meta_device():
+    """Or the checkpoint of such a run would not load."""
+    for place in ("cpu", "meta"):
+        with torch.device(place):
+            model = LanguageModel(replace(SMALL, gate=Threshold, hidden_dim=100, dense=True), 50)
+        assert [block.feed_forward.down.in_features for block in model.blocks] == [435, 410]
 
 
 def test_a_seed_gives_the_same_start_whatever_the_gate():

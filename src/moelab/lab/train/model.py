@@ -6,6 +6,8 @@ wherever they have the same parts. That is what pairs their results, and lets a 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +77,7 @@ class Block(nn.Module):
         super().__init__()
         with _seeded(seed):
             self.attention_norm, self.attention = _norm(config), Attention(config)
-            self.feed_forward_norm, self.feed_forward = _norm(config), _feed_forward(config)
+            self.feed_forward_norm, self.feed_forward = _norm(config), _feed_forward(config, seed)
         self.takes_token_ids = isinstance(self.feed_forward, MoE) and takes(self.feed_forward.gate, "token_ids")
         if config.init == "zero":
             self._start_as_identity()
@@ -96,11 +98,12 @@ class Block(nn.Module):
         return (x + y.output, y.routing) if isinstance(y, MoEOutput) else (x + y, None)
 
 
-def _feed_forward(config: Config) -> nn.Module:
+def _feed_forward(config: Config, seed: int) -> nn.Module:
     if not config.dense:
         return config.build_layer()
-    with torch.device("cpu"):
-        active = _experts_per_token(config.build_gate(), config) + config.shared_experts
+    with torch.device("cpu"):  # how many experts a gate takes may depend on its weights
+        sparse: Any = Block(replace(config, dense=False), seed).feed_forward
+        active = _experts_per_token(sparse.gate, config) + config.shared_experts
     return FeedForward(config.dim, max(round(active * config.hidden_dim), 1), activation=config.activation)
 
 
