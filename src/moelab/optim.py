@@ -16,9 +16,11 @@ from torch.optim.adamw import adamw
 
 from moelab.checks import check_count, check_number
 from moelab.gates.gate import Gate
+from moelab.gates.ranks import local
 from moelab.kernels.activations import find_activation
 from moelab.layers.experts import Experts, FeedForward
 from moelab.layers.moe import MoE
+from moelab.ops.backends import compute_dtype
 
 __all__ = ["Muon", "orthogonalize", "parameter_groups"]
 
@@ -103,19 +105,19 @@ class Muon(torch.optim.Optimizer):
     def _muon(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         rate, momentum, parts = group["lr"], group["momentum"], group["parts"]
         for alike in _batches(parameters):
-            first = _local(alike[0])
-            looks = first.new_empty(len(alike), *first.shape, dtype=self.dtype or _iteration_dtype(first.device))
+            first = local(alike[0])
+            looks = first.new_empty(len(alike), *first.shape, dtype=self.dtype or compute_dtype(first.device))
             for parameter, look in zip(alike, looks, strict=True):
                 if not (state := self.state[parameter]):
                     state["momentum_buffer"] = torch.zeros_like(parameter)
-                grad, velocity = _local(parameter.grad), _local(state["momentum_buffer"])
+                grad, velocity = local(parameter.grad), local(state["momentum_buffer"])
                 torch.add(grad, velocity, alpha=momentum, out=velocity)
                 torch.add(grad, velocity, alpha=momentum, out=look)
             looks, own_part = _whole_matrices(looks, alike[0])
             rows, columns = looks.shape[-2] // parts, looks.shape[-1]
             updates = own_part(orthogonalize(looks.view(-1, rows, columns)).view_as(looks))
             size = -(max(1, rows / columns) ** 0.5) * rate
-            for weight, update in zip(map(_local, alike), updates, strict=True):
+            for weight, update in zip(map(local, alike), updates, strict=True):
                 if group["weight_decay"]:
                     weight.mul_(1 - rate * group["weight_decay"])
                 weight.addcmul_(update, size) if isinstance(size, Tensor) else weight.add_(update, alpha=size)
@@ -126,23 +128,13 @@ class Muon(torch.optim.Optimizer):
                 state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
                 state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
         firsts, seconds, steps = (
-            [_local(self.state[parameter][name]) for parameter in parameters]
+            [local(self.state[parameter][name]) for parameter in parameters]
             for name in ("exp_avg", "exp_avg_sq", "step")
         )
-        weights, grads = [*map(_local, parameters)], [_local(parameter.grad) for parameter in parameters]
+        weights, grads = [*map(local, parameters)], [local(parameter.grad) for parameter in parameters]
         options = {name: group[name] for name in ("lr", "weight_decay", "eps")}
         options["beta1"], options["beta2"] = group["betas"]
         adamw(weights, grads, firsts, seconds, [], steps, fused=True, amsgrad=False, maximize=False, **options)
-
-
-def _iteration_dtype(device: torch.device) -> torch.dtype:
-    return (
-        torch.bfloat16 if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
-    )
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _batches(parameters: list[Tensor]) -> Iterator[list[Tensor]]:

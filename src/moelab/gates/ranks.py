@@ -21,6 +21,11 @@ def this_rank() -> tuple[int, int]:
     return (0, 1) if all_ranks() is None else (dist.get_rank(), dist.get_world_size())
 
 
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor as it is. Importing DTensor would take a second."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 @dataclass(frozen=True)
 class Ranks:
     """`size` ranks, each of which holds as many neighbouring experts. Without a `group` they are virtual."""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from moelab.checks import check_choice, check_count, check_number
+from moelab.lab.devices import seeded
 from moelab.lab.factories import Factory, build_gate, build_own, gate_name, is_preset
 from moelab.layers.moe import MoE
 from moelab.ops.backends import resolve_backend
@@ -143,8 +144,7 @@ class Config:
 
     def build_gate(self) -> nn.Module:
         """A gate alone. It leaves the random state as it is."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed)
+        with seeded(self.seed):
             return build_gate(self.gate, self.dim, self.num_experts, self.top_k, **self.gate_options)
 
     def build_layer(self) -> MoE:

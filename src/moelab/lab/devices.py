@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from moelab.ops.backends import compute_dtype
+
 
 def find_device(name: str | torch.device) -> torch.device:
     """The CPU or an existing CUDA device, with its index."""
@@ -16,12 +18,6 @@ def find_device(name: str | torch.device) -> torch.device:
     if int(index or 0) >= (count := torch.cuda.device_count()):
         raise ValueError(f"device {name} is not available: torch {torch.__version__} sees {count} CUDA devices")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
-
-
-def compute_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 on a GPU that multiplies it in hardware; float32 elsewhere."""
-    fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.bfloat16 if fast else torch.float32
 
 
 def autocast(device: torch.device) -> torch.autocast:
@@ -41,6 +37,14 @@ def deterministic() -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
         flags.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw on the CPU from `seed`, and leave the caller's random state as it is."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def selected(device: torch.device) -> torch.cuda.device:

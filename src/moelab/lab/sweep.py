@@ -56,7 +56,7 @@ def sweep(
         for place, (key, config) in enumerate(zip(keys, configs, strict=True))
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    if jobs != 1 and any(code for config in arms.values() for code in own_code(config).values()):
+    if jobs != 1 and any(config.factories() for config in arms.values()):
         # Workers outlive a sweep, and with them an earlier working folder and an earlier import of the gate.
         get_reusable_executor(reuse=True).shutdown()
     named = zip((arm for arm in arms for _ in seeds), configs, strict=True)

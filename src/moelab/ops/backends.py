@@ -101,6 +101,12 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
     return chosen
 
 
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 on a GPU that multiplies it in hardware; float32 elsewhere."""
+    fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if fast else torch.float32
+
+
 def load_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
     refuse_forward_mode()
     return _import_kernels(resolve_backend(backend, device, dtype))

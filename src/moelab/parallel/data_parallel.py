@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from moelab.checks import check_tensor
+from moelab.gates.ranks import local
 from moelab.parallel.experts import ShardedExperts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,10 +57,6 @@ def parameter_groups(parameters: Iterable[Tensor], **options: Any) -> list[dict[
     return [{"params": members, **options} for members in _by_layout(parameters)]
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 @torch.no_grad()
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
     """As torch's, with each value counted once, on whatever mesh it is. It is a collective.
@@ -75,7 +72,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     norms = [_norm(members, norm_type) for members in _by_layout(grads)]
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
     factor = (max_norm / (total + 1e-6)).clamp(max=1)
-    for grad in map(_local, grads):
+    for grad in map(local, grads):
         grad.mul_(factor.to(grad.device))
     return total
 
@@ -84,7 +81,7 @@ def _norm(grads: list[Tensor], order: float) -> Tensor:
     """The norm of `grads`, which have one layout, over all their shards."""
     first = grads[0]
     dtype = torch.float64 if any(grad.dtype == torch.float64 for grad in grads) else torch.float32
-    parts = [torch.linalg.vector_norm(part, order, dtype=dtype) for part in map(_local, grads) if part.numel()]
+    parts = [torch.linalg.vector_norm(part, order, dtype=dtype) for part in map(local, grads) if part.numel()]
     norms = torch.stack([torch.zeros((), dtype=dtype, device=first.device), *(part.to(first.device) for part in parts)])
     norm = torch.linalg.vector_norm(norms, order)
     if isinstance(first, DTensor):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from moelab.gates.ranks import this_rank
+from moelab.gates.ranks import local, this_rank
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.counts import count
@@ -130,7 +130,7 @@ def _loop(
 @torch.no_grad()
 def _largest_weight(model: LanguageModel) -> float:
     """Of those on this rank."""
-    own = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters()]
+    own = map(local, model.parameters())
     return torch.nn.utils.get_total_norm([weight for weight in own if weight.numel()], math.inf).item()
 
 

@@ -5,7 +5,6 @@ wherever they have the same parts. That is what pairs their results, and lets a 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from moelab.gates.balance import SparsityLoss
 from moelab.gates.gate import Gate
 from moelab.gates.properties import takes
 from moelab.lab.config import Config
+from moelab.lab.devices import seeded
 from moelab.lab.factories import build_own
 from moelab.layers.experts import Experts, FeedForward
 from moelab.layers.moe import MoE
@@ -75,7 +75,7 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: Config, seed: int) -> None:
         super().__init__()
-        with _seeded(seed):
+        with seeded(seed):
             self.attention_norm, self.attention = _norm(config), Attention(config)
             self.feed_forward_norm, self.feed_forward = _norm(config), _feed_forward(config, seed)
         self.takes_token_ids = isinstance(self.feed_forward, MoE) and takes(self.feed_forward.gate, "token_ids")
@@ -143,7 +143,7 @@ class LanguageModel(nn.Module):
     def __init__(self, config: Config, vocab_size: int, *, with_blocks: bool = True) -> None:
         super().__init__()
         self.config, self.position = config, None
-        with _seeded(config.seed):
+        with seeded(config.seed):
             self.seeds = torch.randint(2**31, (config.layers,), device="cpu").tolist()
             self.embedding = nn.Embedding(vocab_size, config.dim)
             if config.positions == "learned":
@@ -188,7 +188,7 @@ class LanguageModel(nn.Module):
 def build_model(config: Config, vocab_size: int) -> LanguageModel:
     if config.model is None:
         return LanguageModel(config, vocab_size)
-    with _seeded(config.seed):
+    with seeded(config.seed):
         return build_own("model", config.model, LanguageModel, config, vocab_size)
 
 
@@ -200,10 +200,3 @@ def initial_parts(config: Config, vocab_size: int) -> Iterator[tuple[str, nn.Mod
     yield "", (ends := LanguageModel(config, vocab_size, with_blocks=False))
     for number, seed in enumerate(ends.seeds):
         yield f"blocks.{number}", Block(config, seed)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
