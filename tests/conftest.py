@@ -1,7 +1,9 @@
 """With a GPU the tests run on it. Without one they run on the CPU, and Triton interprets the kernels."""
 
 import gc
+import json
 import os
+import random
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -103,7 +105,8 @@ def poisoned():
 def text_file(tmp_path_factory):
     """Lines that a small model can learn to predict."""
     path = tmp_path_factory.mktemp("text") / "sums.txt"
-    path.write_text("".join(f"{n % 7} plus {n % 11} makes {n % 7 + n % 11}\n" for n in range(3000)))
+    pairs = (divmod(each, 11) for each in random.Random(0).choices(range(77), k=3000))
+    path.write_text("".join(f"{a} plus {b} makes {a + b}\n" for a, b in pairs))
     return path
 
 
@@ -121,6 +124,23 @@ def edit(monkeypatch):
     from moelab.lab.sources import MODULES
 
     return lambda module, text="edited = True": monkeypatch.setitem(MODULES, module, MODULES[module] + text.encode())
+
+
+@pytest.fixture
+def version_1_corpus(tmp_path_factory):
+    """The tokens of the runs in version_1, as the first release left them in its cache."""
+    from moelab.lab.corpus import load_corpus
+
+    folder, run = tmp_path_factory.mktemp("tokens"), Path(__file__).parent / "version_1" / "run.json"
+    text = "".join(f"{n % 7} plus {n % 11} makes {n % 7 + n % 11}\n" for n in range(3000)) + "\n"
+    cut = len(text) - round(0.05 * len(text))
+    sides = {"train": text[:cut], "held_out": text[cut:]}
+    for name, side in sides.items():
+        (folder / f"{name}.bin").write_bytes(side.encode("utf-16-le"))
+    manifest = {"name": "sums.txt", "fingerprint": json.loads(run.read_bytes())["corpus"]["fingerprint"], "merges": []}
+    stretches = {name: [["", len(side)]] for name, side in sides.items()}
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"stretches": stretches}))
+    return load_corpus(folder)
 
 
 @pytest.fixture

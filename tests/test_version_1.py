@@ -27,8 +27,9 @@ def test_a_state_dict_gives_the_same_output(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*was trained with another")
-def test_a_checkpoint_resumes_to_the_unbroken_runs_loss(corpus, tmp_path):
+def test_a_checkpoint_resumes_to_the_unbroken_runs_loss(version_1_corpus, tmp_path):
     unbroken, steps = storage.load_json("run", FOLDER / "run.json"), []
+    corpus = version_1_corpus
     config, checkpoint = Config.from_json(unbroken["config"]), shutil.copy(FOLDER / "checkpoint.pt", tmp_path)
     assert config == config.with_recipe("classic")
     with pytest.raises(ValueError, match="add --set recipe=classic"):

@@ -72,7 +72,7 @@ def test_fetched_once(pip, archive, tmp_path):
 
 
 def test_every_domain_is_held_out_and_translations_stay_together(tmp_path):
-    corpus = load_corpus()
+    corpus = load_corpus("builtin:django-uncut")  # these files are near copies of one another
     train, held_out = (set(bytes(side.tolist()).decode().split()) for side in (corpus.train, corpus.held_out))
     assert train ^ held_out == {path for path, domain in FILES.items() if domain}
     assert {FILES[path] for path in held_out} == set(django.DOMAINS)
@@ -104,17 +104,18 @@ def test_a_wrong_copy_is_refused(archive, tmp_path):
         load_corpus()
 
 
-def test_django_has_no_blank_lines_and_keeps_what_its_files_share(pip, monkeypatch):
+def test_django_has_no_blank_lines_and_only_uncut_keeps_what_its_files_share(pip, monkeypatch):
     licence, buffer = prose(0, 100), io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
         for number in range(10, 50):
             member = tarfile.TarInfo(f"Django-5.2/{number}.py")
-            member.size = len(text := f"{licence} \n\n\nx = {number}\n".encode())
+            member.size = len(text := f"{licence} \n\n\n{prose(number, 150)}\n".encode())
             tar.addfile(member, io.BytesIO(text))
     pip.serves = buffer.getvalue()
     monkeypatch.setattr(django, "SHA256", hashlib.sha256(pip.serves).hexdigest())
-    documents = "".join(sides(load_corpus())).split("\n\n")[:-1]
-    assert sorted(documents) == [f"{licence}\nx = {number}" for number in range(10, 50)]
+    documents = "".join(sides(load_corpus("builtin:django-uncut"))).split("\n\n")[:-1]
+    assert sorted(documents) == sorted(f"{licence}\n{prose(number, 150)}" for number in range(10, 50))
+    assert [side.count(licence[100:300]) for side in sides(load_corpus())] == [0, 2]
 
 
 def paragraphs(name):

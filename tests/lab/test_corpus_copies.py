@@ -94,10 +94,9 @@ def test_copies_among_token_ids_are_cut(save):
     assert len(corpus.train) in range(18_000, 18_000 + copies.STRIDE)
 
 
-def test_a_text_that_only_repeats_itself_is_kept_whole_and_called_so(save):
-    text = prose(0, 100) * 50
-    with pytest.warns(UserWarning, match=r"a\.txt only repeats itself"):
-        assert "".join(sides(load_corpus(save("a.txt", text)))) == text + "\n\n"
+def test_a_text_that_only_repeats_itself_is_refused(save):
+    with pytest.raises(ValueError, match=r"a\.txt only repeats itself"):
+        load_corpus(save("a.txt", prose(0, 100) * 50))
 
 
 def test_losing_most_of_the_training_text_is_said(save):

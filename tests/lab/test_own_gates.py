@@ -282,8 +282,8 @@ def test_a_checkpoint_resumes_though_another_moelab_builds_the_gate_from_other_p
 
 
 @pytest.mark.filterwarnings("ignore:.*was trained with another")
-def test_a_checkpoint_of_the_first_release_resumes_with_the_users_gate(corpus, tmp_path):
-    folder, steps = Path(__file__).parents[1] / "version_1", []
+def test_a_checkpoint_of_the_first_release_resumes_with_the_users_gate(version_1_corpus, tmp_path):
+    corpus, folder, steps = version_1_corpus, Path(__file__).parents[1] / "version_1", []
     saved, unbroken = checkpoint.load(folder / "checkpoint.pt"), load_json("run", folder / "run.json")
     config = Config.from_json(unbroken["config"])
     config = replace(config, gate=functools.partial(gates.create, config.gate))

@@ -7,7 +7,7 @@ from moelab.lab.study import tables
 from moelab.lab.sweep import sweep
 from moelab.lab.train import train
 
-CONFIG = PROFILES["smoke"].config
+CONFIG = replace(PROFILES["smoke"].config, init="uniform")  # from zero, four steps leave the experts next to no effect
 
 
 def test_a_run_is_scored_before_and_after(corpus, tmp_path, device):

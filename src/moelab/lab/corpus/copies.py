@@ -43,12 +43,10 @@ def without_copies(name: str, train: Side, held_out: Side, scratch: Path) -> Sid
             start += len(keep)
             bar.update(len(keep))
     if kept.size < HELD_OUT_SHARE * train.size:
-        warnings.warn(
-            f"{name} only repeats itself, so its held-out text cannot be kept out of training: "
-            "the held-out loss will measure recall",
-            stacklevel=1,
+        raise ValueError(
+            f"{name} only repeats itself: over {1 - HELD_OUT_SHARE:.0%} of its training text copies its held-out text, "
+            "so a held-out loss would measure recall; give more varied text"
         )
-        return train
     if kept.size < train.size / 2:
         share = 1 - kept.size / train.size
         warnings.warn(f"{share:.0%} of the training text of {name} copies held-out text, and was cut", stacklevel=1)

@@ -15,8 +15,9 @@ from moelab.lab.corpus.tokens import Corpus
 from moelab.lab.corpus.vocabulary import Vocabulary
 
 # Part of every cache key: raise it with any change that alters the tokens or their files.
-RECIPE = 3
+RECIPE = 4
 SMALL, LARGE = "builtin:django", "builtin:large"
+UNCUT = "builtin:django-uncut"  # the very tokens that version-1 checkpoints name, copies of held-out text included
 
 
 def cache_dir() -> Path:
@@ -45,11 +46,10 @@ def load_corpus(
     chosen = Vocabulary(vocab_size or 256) if tokenizer is None else Vocabulary.of(tokenizer)
     given = None if vocab_size is None and tokenizer is None else chosen.size
     cache, address = cache_dir().resolve(), str(source)
-    if source in (None, SMALL):
-        # Its families of near-duplicates are split whole, and stored checkpoints name its very tokens.
-        return _cached(
-            django.NAME, django.SHA256, lambda _: django.read(cache), chosen.for_text(), cache, keep_copies=True
-        )
+    if source in (None, SMALL, UNCUT):
+        uncut = source == UNCUT
+        name = f"{django.NAME}-uncut" if uncut else django.NAME
+        return _cached(name, django.SHA256, lambda _: django.read(cache), chosen.for_text(), cache, keep_copies=uncut)
     if source == LARGE:
         return _cached(large.NAME, large.WHEELS, lambda _: large.read(cache), chosen.for_text(), cache)
     if isinstance(source, str) and source.startswith("builtin:"):
