@@ -38,7 +38,7 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         namespace, _, name = operator.name().partition("::")
-        if namespace == "moelab" and name in ("route", "route_grad", "prune", "swipe"):
+        if namespace == "moelab" and name in ("route", "route_grad", "prune", "swipe", "prices", "auction"):
             self.names.append(name)
         return operator(*args, **kwargs or {})
 
@@ -79,6 +79,7 @@ def test_every_preset_routes_as_it_does_in_torch(name, options, device):
         ("deepseek_v3", {}, ["route", "route", "route_grad"]),  # its loss ranks the scores without the bias
         ("mixtral", {"capacity_factor": 1.0}, ["route", "prune"]),
         ("swipe", {}, ["route", "swipe", "swipe"]),
+        ("base", {}, ["prices", "auction"]),
         ("mixtral", {"backend": "triton"}, []),
         ("swipe", {"backend": "reference", "capacity_factor": 1.0}, []),
     ],

@@ -25,6 +25,8 @@ def examples(device):
         "route_grad": (values[:, :2], values, distinct, values[:, 2:4], *weighing),
         "prune": (ids, ends.long(), None),
         "swipe": (ids[:, 0], counts, counts * 0, (ids[:, 0][ids[:, 0] >= 0] // 4).bincount(), 4, 1),
+        "prices": (values.T, values[:, 0].sigmoid() / 2.5, 6),
+        "auction": (values, ids[:, 0] >= 0, counts[0] - 4, 3),
     }
 
 

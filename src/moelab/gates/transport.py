@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moelab.checks import check_count
-from moelab.gates.ids import best, pick, places, tally
+from moelab.gates.ids import best, pick
 from moelab.gates.score import Scores
 from moelab.gates.select import TopK
+from moelab.ops import router
 
 _REACH = 1e4  # a logit this large counts as infinite, such as one that bans an expert
 _BIDS = 8  # rounds of the auction that settles what the prices leave open
@@ -71,43 +72,13 @@ class BalancedAssignment(_Transport):
         gains = logits - (logits * finite).sum(1, keepdim=True) / finite.sum(1, keepdim=True).clamp(min=1)
         gains = F.pad(gains, (0, 0, 0, 1)) - scores.mean(gains * finite)
         gains = gains / scores.mean(gains[:-1].abs() * finite).mean().clamp(min=1e-6)
+        experts = torch.arange(num_experts, device=logits.device)
         for _ in range(self.top_k):
-            columns.append(_auction(gains[:-1] - _prices(gains, shares, self.rounds), real > 0, limit))
-            gains = gains - _REACH * F.pad(tally(columns[-1][:, None], num_experts), (0, 0, 0, 1))
+            offers = gains[:-1] - router.prices(gains.T, shares, self.rounds, scores.backend)
+            won = router.auction(offers, real > 0, limit, _BIDS, scores.backend)
+            # The few still outbid fill the places that are left.
+            room, outbid = limit - router.count(won, num_experts, scores.backend), (real > 0) & (won < 0)
+            columns.append(torch.where(outbid, torch.searchsorted(room.cumsum(0), outbid.cumsum(0)), won))
+            gains = gains - _REACH * F.pad(columns[-1][:, None] == experts, (0, 0, 0, 1))
         ids = torch.stack(columns, 1)
         return ids.gather(1, best(pick(logits, ids)))
-
-
-def _prices(gains: Tensor, shares: Tensor, rounds: int) -> Tensor:
-    """Prices [E] at which the rows that prefer an expert have `shares` of about 1 together.
-
-    These are Sinkhorn's rounds at a falling temperature, with momentum.
-    """
-    gains = gains.T.contiguous()
-    prices = velocity = gains.new_zeros(len(gains))
-    for step in range(rounds):
-        temperature = 2 * 0.001 ** (step / rounds)
-        load = ((gains - prices[:, None]) / temperature).softmax(0) @ shares
-        velocity = torch.add(0.8 * velocity, load.clamp(min=0.01).log(), alpha=2 * temperature)
-        prices = prices + velocity
-    return prices
-
-
-def _auction(gains: Tensor, real: Tensor, limit: Tensor) -> Tensor:
-    """An expert [T] for each `real` token: each expert keeps its `limit` highest bids (Bertsekas 1988)."""
-    num_experts = gains.shape[1]
-    ids, waiting = torch.full_like(real, -1, dtype=torch.int64), real
-    bids, prices = torch.zeros_like(gains[:, 0]), torch.zeros_like(gains[0])
-    for _ in range(_BIDS):
-        offers = gains - prices
-        first, favourite = offers.max(1)
-        second = offers.scatter(1, favourite[:, None], -torch.inf).amax(1)
-        ids = torch.where(waiting, favourite, ids)
-        bids = torch.where(waiting, prices[ids] + first - second + 0.01, bids)
-        place = places(ids, best(bids))
-        lowest_kept = (ids[:, None] == torch.arange(num_experts, device=ids.device)) & (place == limit - 1)[:, None]
-        prices = torch.where(lowest_kept, bids[:, None], prices).amax(0)
-        waiting = real & (place >= limit)
-        ids = ids.masked_fill(waiting, -1)
-    # The few still outbid fill the places that are left.
-    return torch.where(waiting, torch.searchsorted((limit - tally(ids, num_experts)).cumsum(0), waiting.cumsum(0)), ids)

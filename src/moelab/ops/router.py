@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moelab.kernels import extension
-from moelab.kernels.reference import balancing, router
+from moelab.kernels.reference import assignment, balancing, router
 from moelab.ops.backends import index_kernels, uses_extension
 from moelab.ops.plain import is_watched
 
@@ -93,3 +93,13 @@ def swipe(
 ) -> tuple[Tensor, Tensor]:
     kernels = extension if _serves(backend, ids, len(room)) else balancing
     return kernels.swipe(ids, room, lower, total, experts_each, local_expert)
+
+
+def prices(gains: Tensor, shares: Tensor, rounds: int, backend: str) -> Tensor:
+    fused = _serves(backend, gains, gains.shape[0]) and gains.dtype == torch.float32
+    return (extension if fused else assignment).prices(gains, shares, rounds)
+
+
+def auction(gains: Tensor, real: Tensor, limit: Tensor, rounds: int, backend: str) -> Tensor:
+    fused = _serves(backend, gains, gains.shape[1]) and gains.dtype == torch.float32
+    return (extension if fused else assignment).auction(gains, real, limit, rounds)

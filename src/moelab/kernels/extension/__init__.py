@@ -7,8 +7,10 @@ from torch import Tensor
 
 from moelab.kernels.extension import operators
 from moelab.kernels.extension.operators import (
+    auction,
     blocked_plan,
     histogram,
+    prices,
     prune,
     replicate,
     route,
@@ -22,8 +24,10 @@ from moelab.routing import Topology
 
 __all__ = [
     "MAX_EXPERTS",
+    "auction",
     "blocked_plan",
     "histogram",
+    "prices",
     "prune",
     "replicate",
     "route",
@@ -35,7 +39,7 @@ __all__ = [
     "topology",
 ]
 
-MAX_EXPERTS = 1024  # of the plan, the router and pruning; and the most ranks of SWIPE
+MAX_EXPERTS = 1024  # of the plan, the router, pruning and BASE; and the most ranks of SWIPE
 
 
 def topology(ends: Tensor, block: int, height: int, width: int) -> Topology:

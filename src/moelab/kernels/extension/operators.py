@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.kernels.reference import balancing, dispatch, indices, router
+from moelab.kernels.reference import assignment, balancing, dispatch, indices, router
 from moelab.routing import Topology
 
 _LIBRARY = torch.library.Library("moelab", "FRAGMENT")
@@ -95,3 +95,13 @@ def prune(ids: Tensor, limits: Tensor, order: Tensor | None) -> Tensor:
 )
 def swipe(ids: Tensor, room: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return ids.new_empty(ids.shape), room.new_empty(room.shape)
+
+
+@_operator(assignment.prices, "(Tensor gains, Tensor shares, int rounds) -> Tensor")
+def prices(gains: Tensor, shares: Tensor, rounds: int) -> Tensor:
+    return gains.new_empty(gains.shape[0])
+
+
+@_operator(assignment.auction, "(Tensor gains, Tensor real, Tensor limit, int rounds) -> Tensor")
+def auction(gains: Tensor, real: Tensor, limit: Tensor, rounds: int) -> Tensor:
+    return _ints(gains, gains.shape[0])
