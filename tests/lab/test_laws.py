@@ -10,8 +10,8 @@ ACTIVE, EXPERTS = np.array([*product([1e6, 4e6, 16e6], [1, 2, 4, 8, 16, 32, 64])
 TRUE = {"a": -0.082, "b": -0.108, "c": 0.009, "d": 1.104, "start": 2.0, "limit": 10**2.5}
 
 
-def true_loss(active, experts):
-    a, b, c, d, start, limit = TRUE.values()
+def true_loss(active, experts, **changes):
+    a, b, c, d, start, limit = (TRUE | changes).values()
     bent = 1 / (1 / (experts - 1 + start * limit / (limit - start)) + 1 / limit)
     return 10**d * active**a * bent ** (b + c * np.log10(active))
 
@@ -21,6 +21,11 @@ def test_exact_losses_give_back_the_law_and_predict_a_larger_model():
     for column in ("value", "low", "high"):
         assert law.coefficients[column].to_dict() == pytest.approx(TRUE)
     assert list(law.predict([1e9, 1e9], [1, 128])["value"]) == pytest.approx(true_loss(1e9, np.array([1, 128])))
+
+
+def test_a_law_that_levels_off_after_a_few_experts_is_found():
+    found = Law(ACTIVE, EXPERTS, true_loss(ACTIVE, EXPERTS, limit=10**0.5)).coefficients["value"]
+    assert found.to_dict() == pytest.approx(TRUE | {"limit": 10**0.5})
 
 
 def test_intervals_hold_the_truth_about_nineteen_times_in_twenty():

@@ -17,7 +17,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.stats import gmean
 
-_BENDS = np.array([*product(np.geomspace(1, 8, 25), np.geomspace(10, 10_000, 49))])  # start and limit
+_GRID = product(np.geomspace(1, 8, 25), np.logspace(0.25, 4, 61))
+_BENDS = np.array([(start, limit) for start, limit in _GRID if start < limit])
 _NAMES = ("a", "b", "c", "d", "start", "limit")
 _DRAWS = 1000
 

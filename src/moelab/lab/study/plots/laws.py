@@ -39,7 +39,8 @@ def by_granularity(table: pd.DataFrame) -> Figure:
     for index, (active, own) in enumerate(table.groupby("active")):
         axes.plot(own["granularity"], own["loss"] - own["loss"].iloc[0], label=_size(active), **line_looks(index))
     _doublings(axes, {parts: str(parts) for parts in table["granularity"]})
-    axes.set(xlabel="parts into which each expert is cut", ylabel="loss less that of whole experts\n(nats per token)")
+    axes.set_xlabel("parts into which each expert is cut, and by which the gate's weights are multiplied")
+    axes.set_ylabel("loss less that of whole experts\n(nats per token)")
     figure.suptitle("Each mark is one run. Active and total parameters stay the same along a line")
     figure.legend(loc="outside lower center", ncols=4)
     return figure
