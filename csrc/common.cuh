@@ -1,4 +1,4 @@
-// What all kernel families share. Schemas and twins are in moelab.kernels.extension, and moelab.ops checks the
+// What all kernel families share. Schemas and twins are in moelab.kernels.cuda, and moelab.ops checks the
 // arguments.
 #pragma once
 
@@ -65,6 +65,13 @@ class Device {
     TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(columns ? 2 : 1, sizes, strides, code,
                                                     aoti_torch_device_type_cuda(), index_, &handle));
     return Tensor(handle);
+  }
+
+  // Sets every byte of a tensor of T, and returns its address.
+  template <typename T>
+  T* filled(const Tensor& tensor, int byte) const {
+    check(cudaMemsetAsync(tensor.mutable_data_ptr<T>(), byte, tensor.numel() * sizeof(T), stream_));
+    return tensor.mutable_data_ptr<T>();
   }
 
   template <typename... Parameters, typename... Arguments>

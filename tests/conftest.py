@@ -51,6 +51,19 @@ def parts_by_size_alone(monkeypatch):
         monkeypatch.setattr(recording, "PART_SECONDS", 3600)
 
 
+@pytest.fixture(autouse=True)
+def choose_afresh():
+    """Kernels are chosen once for each product, and tests patch the rules. Call it after a patch in mid-test."""
+    from moelab.ops import select
+
+    def forget():
+        select._choose.cache_clear()
+        select._choose_decode.cache_clear()
+
+    forget()
+    return forget
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
@@ -146,9 +159,25 @@ def version_1_corpus(tmp_path_factory):
 @pytest.fixture
 def no_triton(monkeypatch, device, extension_loaded):
     """Whatever the extension's kernels for Hopper do not serve fails."""
-    from moelab.kernels import cuda
+    from moelab.kernels import triton
+    from moelab.kernels.interface import Kernels, card_family
 
-    if cuda.operands.card_family(device) != "hopper":
+    if card_family(device) != "hopper":
         pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(cuda.experts, "triton", None)
-    monkeypatch.setattr(cuda.dispatch, "triton", None)
+    only_quantising = Kernels._make([None] * len(Kernels._fields))._replace(quantize_rows=triton.quantize.quantize_rows)
+    monkeypatch.setattr(triton, "offer", lambda product: only_quantising)
+
+
+@pytest.fixture
+def force_tiles(monkeypatch, device):
+    """Make Triton take one row of its tables."""
+    triton = pytest.importorskip("moelab.kernels.triton")
+
+    def force(family, height):
+        if family == "hopper" and device.type == "cuda" and triton.tiles.card_family(device) != "hopper":
+            pytest.skip("needs a Hopper card")
+        monkeypatch.setattr(triton.tiles, "card_family", lambda device: family)
+        for module in (triton.tiles, triton.plan):
+            monkeypatch.setattr(module, "block_height", lambda *sizes: height)
+
+    return force

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from oracle import activate
 
-from moelab.ops.eight_bit import fp8_obstacle
+from moelab.ops.backends import fp8_obstacle
 
 KINDS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "fp8_block": torch.float8_e4m3fn}
 

@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 import moelab
-from moelab.kernels.extension import build
+from moelab.kernels.cuda import build
 
 
 def check_files(checkout):
     assert Path(moelab.__file__).is_relative_to(sys.prefix), f"{moelab.__file__} is not the installed copy"
-    sources = {f"moelab/kernels/extension/csrc/{path.name}" for path in (checkout / "csrc").glob("*.cu*")}
+    csrc = {path.relative_to(checkout / "csrc").as_posix() for path in (checkout / "csrc").rglob("*.cu*")}
+    sources = {f"moelab/kernels/cuda/csrc/{name}" for name in csrc}
     files = [path for path in (checkout / "src/moelab").rglob("[!.]*.*") if path.is_file() and path.suffix != ".pyc"]
     modules = {path.relative_to(checkout / "src").as_posix() for path in files}
     installed = {
@@ -22,7 +23,7 @@ def check_files(checkout):
     }
     assert not (strays := installed - sources - modules), f"installed by accident: {sorted(strays)}"
     assert not (missing := (sources | modules) - installed), f"not installed: {sorted(missing)}"
-    assert set(build.sources()) == {Path(name).name for name in sources}
+    assert set(build.sources()) == csrc
 
 
 def check_training():

@@ -16,7 +16,7 @@ from moelab.gates.capacity import DropOverflow
 from moelab.gates.score import Softmax
 from moelab.gates.select import GroupLimitedTopK, TopK
 from moelab.gates.weigh import ScoreWeights
-from moelab.kernels import extension
+from moelab.kernels.cuda import routing as extension
 from moelab.ops import backends
 
 

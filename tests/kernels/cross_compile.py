@@ -11,31 +11,42 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from moelab.kernels import triton as kernels
-from moelab.kernels.activations import ACTIVATIONS
+from moelab.kernels.activations import ACTIVATIONS, IDENTITY
+from moelab.kernels.interface import Product
 from moelab.kernels.reference.indices import topology
-from moelab.kernels.schemes import SCHEMES, Scales, quantize_weight
-from moelab.kernels.triton import tiles
+from moelab.kernels.schemes import SCHEMES
+from moelab.kernels.triton import sparse, tiles
+from moelab.kernels.weight import Rows, Weight, quantize_weight
 
 # Hopper's tiles come close to the limit of shared memory, so whatever changes their buffers is tried.
-HOPPER_VARIANTS = [(), ("geglu", True), ("relu2", True), ("swiglu", True, True)]
+HOPPER_VARIANTS = [(), ("geglu", True), ("relu2", True), ("swiglu", True, True), ("identity", True)]
 
 
 def launch_all(num_tokens, dtype, name="swiglu", bias=False, transposed=False):
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
 
-    activation, weights = ACTIVATIONS[name], torch.empty(num_tokens, 2)
+    activation, weights = ACTIVATIONS.get(name, IDENTITY), torch.empty(num_tokens, 2)
     x, w1, w2 = empty(num_tokens, 256), empty(4, activation.parts * 256, 256), empty(4, 256, 256)
     b1, b2 = (empty(*weight.shape[:2]) if bias else None for weight in (w1, w2))
     w1, w2 = (weight.mT.contiguous().mT if transposed else weight for weight in (w1, w2))
-    plan = kernels.make_plan(torch.zeros(num_tokens, 2, dtype=torch.int64), 4, 2 * num_tokens)
-    kernels.up_project(x, w1, b1, plan, activation, keep=False)
-    hidden, pre = kernels.up_project(x, w1, b1, plan, activation, keep=True)
-    kernels.combine(kernels.matmul(hidden, w2, b2, plan), weights, plan)
-    kernels.activation_grad(x, w2, pre, weights, plan, activation, keep=True)
-    kernels.matmul(pre, w1.mT, None, plan)
-    kernels.weight_grad(x, hidden, plan, gather_left=True)
-    kernels.weight_grad(pre, x, plan, gather_left=False)
+    up, down, past_w2, past_w1 = (
+        kernels.offer(Product.of(weight, dtype, 2 * num_tokens, function))
+        for weight, function in (
+            (Weight(w1, b1), activation),
+            (Weight(w2, b2), IDENTITY),
+            (Weight(w2.mT), activation),
+            (Weight(w1.mT), IDENTITY),
+        )
+    )
+    plan = up.make_plan(torch.zeros(num_tokens, 2, dtype=torch.int64), 4, 2 * num_tokens)
+    hidden, pre = up.matmul(Rows(x), Weight(w1, b1), plan, gather=True)
+    pre = hidden if activation is IDENTITY else up.matmul(Rows(x), Weight(w1, b1), plan, gather=True, keep=True)[1]
+    down.combine(down.matmul(Rows(hidden), Weight(w2, b2), plan)[0], weights, plan)
+    past_w2.activation_grad(x, w2, pre, weights, plan, keep=True)
+    past_w2.weight_grad(x, hidden, plan, gather_left=True)
+    past_w1.matmul(Rows(pre), Weight(w1.mT), plan)
+    past_w1.weight_grad(pre, x, plan, gather_left=False)
 
 
 def launch_floats(num_tokens, family, height):
@@ -44,22 +55,22 @@ def launch_floats(num_tokens, family, height):
 
 
 def launch_8bit(num_tokens, family, height):
-    plan = kernels.make_plan(torch.zeros(num_tokens, 2, dtype=torch.int64), 4, 2 * num_tokens)
+    plan = kernels.plan.make_plan(torch.zeros(num_tokens, 2, dtype=torch.int64), 4, 2 * num_tokens)
     x = torch.empty(num_tokens, 256, dtype=torch.bfloat16)
     for scheme in SCHEMES.values():
         if scheme.dtype.is_floating_point and capability < 89:
             continue
-        weight, weight_scales = quantize_weight(torch.zeros(4, 256, 256), scheme)
-        values, row_scales = kernels.quantize_rows(x, scheme)
-        scales = Scales(row_scales, weight_scales, scheme.blocked, x.dtype)
+        rows = kernels.quantize.quantize_rows(x, scheme)
         variants = [("swiglu", None), ("relu2", x.new_empty(4, 256))]
         for name, bias in variants if family == "hopper" else variants[:1]:
-            kernels.up_project(values, weight, bias, plan, ACTIVATIONS[name], keep=False, scales=scales)
-            kernels.matmul(values, weight, bias, plan, scales=scales)
+            weight = quantize_weight(torch.zeros(4, 256, 256), scheme)._replace(bias=bias)
+            for activation in (ACTIVATIONS[name], IDENTITY):
+                offered = kernels.offer(Product.of(weight, x.dtype, 2 * num_tokens, activation))
+                offered.matmul(rows, weight, plan, gather=activation is not IDENTITY)
 
 
 def launch_sparse(height, family, block):
-    dtype, sparse = torch.float32 if family == "fp32" else torch.bfloat16, kernels.sparse
+    dtype = torch.float32 if family == "fp32" else torch.bfloat16
 
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
@@ -90,7 +101,8 @@ def compile_all(launch, family, height):
     """Describe the kernels of one row of a table, and say whether other token counts need new ones."""
     compiled, run = [], JITFunction.run
     JITFunction.run = lambda *args, warmup, **kwargs: compiled.append(run(*args, warmup=True, **kwargs))
-    tiles.card_family, tiles.block_height = lambda device: family, lambda *sizes: height
+    tiles.card_family = sparse.tiles.card_family = lambda device: family
+    tiles.block_height = kernels.plan.block_height = lambda *sizes: height
     counts = [64, 1, 333]
     for num_tokens in counts:
         launch(num_tokens, family, height)
@@ -125,7 +137,7 @@ if __name__ == "__main__":
     )
     tables = {
         "fused": {launch_floats: tiles.TABLE, launch_8bit: tiles.TABLE_8BIT},
-        "sparse": {launch_sparse: kernels.sparse.tiles.TABLE},
+        "sparse": {launch_sparse: sparse.tiles.TABLE},
     }[sys.argv[1]]
     entries = [(launch, *entry) for launch, table in tables.items() for entry in table]
     entries = [entry for entry in entries if entry[1] != "hopper" or capability == 90]

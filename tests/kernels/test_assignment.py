@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from moelab.kernels import extension
+from moelab.kernels.cuda import routing as extension
 from moelab.kernels.reference import assignment
 
 pytestmark = pytest.mark.usefixtures("extension_loaded", "poisoned")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moelab.kernels import extension
+from moelab.kernels.cuda import routing as extension
 
 pytestmark = pytest.mark.usefixtures("extension_loaded", "poisoned")
 

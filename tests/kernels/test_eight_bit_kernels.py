@@ -1,18 +1,18 @@
 """Quantising, and the 8-bit products at every tile that can be chosen."""
 
-from importlib import import_module
-
 import pytest
 import torch
 from eight_bit import bits, need, real_rows, real_weight
 from oracle import TOLERANCE, activate, relative_error
 
-from moelab.kernels import reference
-from moelab.kernels.activations import ACTIVATIONS
-from moelab.kernels.schemes import LARGEST, SCHEMES, Scales, Scheme, quantize_weight
+from moelab.kernels import cuda, reference
+from moelab.kernels.activations import ACTIVATIONS, IDENTITY
+from moelab.kernels.interface import Product
+from moelab.kernels.schemes import LARGEST, SCHEMES, Scheme
+from moelab.kernels.weight import Weight, quantize_weight
 
-tiles = pytest.importorskip("moelab.kernels.triton.tiles")
-triton, cuda = import_module("moelab.kernels.triton"), import_module("moelab.kernels.cuda")
+triton = pytest.importorskip("moelab.kernels.triton")
+tiles = triton.tiles
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # the interpreter, on a NaN
 
 ALL = SCHEMES | {"e5m2": Scheme(torch.float8_e5m2, blocked=False)}
@@ -56,36 +56,36 @@ def assert_nearest(real, exact, scales, dtype):
 def test_rows_round_to_the_nearest_value_on_both_back_ends(any_scheme, width, device):
     x = uneven(19 if width < 1000 else 3, width, device=device).half()
     x[1] = 0
-    values, scales = reference.quantize_rows(x, any_scheme)
+    values, scales = reference.quantize.quantize_rows(x, any_scheme)
     maxima = torch.stack([piece.abs().amax(1) for piece in x.split(128 if any_scheme.blocked else width, 1)], 1)
     torch.testing.assert_close(scales * LARGEST[values.dtype], maxima.float().clamp(min=1e-30), rtol=1e-6, atol=0)
     assert_nearest(real_rows(values, scales), x.double(), real_rows(torch.ones_like(x), scales), values.dtype)
-    twin_values, twin_scales = triton.quantize_rows(x, any_scheme)
+    twin_values, twin_scales = triton.quantize.quantize_rows(x, any_scheme)
     assert torch.equal(twin_scales, scales)
     assert torch.equal(twin_values.float(), values.float())
 
 
 def test_integers_round_half_away_from_zero(kernels, device):
     x = torch.tensor([[127, 0.5, -0.5, 1.5, 2.5, -2.5, 0.5 - 2**-25, -127]], device=device)
-    assert kernels.quantize_rows(x, INT8)[0].tolist() == [[127, 1, -1, 2, 3, -3, 0, -127]]
+    assert kernels.quantize.quantize_rows(x, INT8)[0].tolist() == [[127, 1, -1, 2, 3, -3, 0, -127]]
 
 
 def test_eps_bounds_the_scale(kernels, device):
-    values, scales = kernels.quantize_rows(torch.tensor([[1.0, -2], [254, 2]], device=device), INT8, eps=127.0)
+    values, scales = kernels.quantize.quantize_rows(torch.tensor([[1.0, -2], [254, 2]], device=device), INT8, eps=127.0)
     assert (values.tolist(), scales.tolist()) == ([[1, -2], [127, 1]], [[1], [2]])
 
 
 def test_a_nan_reaches_its_own_scale_only(kernels, scheme, device):
     x = torch.randn(3, 300, device=device).half()
     x[1, 5] = torch.nan
-    assert kernels.quantize_rows(x, scheme)[1].isnan().nonzero().tolist() == [[1, 0]]
+    assert kernels.quantize.quantize_rows(x, scheme)[1].isnan().nonzero().tolist() == [[1, 0]]
 
 
 @pytest.mark.parametrize("parts", [1, 2])
 def test_weights_round_to_the_nearest_value(any_scheme, parts, device):
     weight = uneven(3, parts * 130, 260, device=device)
     weight[1], weight[2, 7] = 0, 0
-    values, scales = quantize_weight(weight, any_scheme, parts)
+    values, _, scales, _ = quantize_weight(weight, any_scheme, parts)
     steps = real_weight(torch.ones_like(weight), scales, any_scheme.blocked, parts)
     assert_nearest(real_weight(values, scales, any_scheme.blocked, parts), weight.double(), steps, values.dtype)
     for part in values[0].float().chunk(parts):
@@ -93,49 +93,40 @@ def test_weights_round_to_the_nearest_value(any_scheme, parts, device):
         assert used == LARGEST[values.dtype]
 
 
-def force(entry, monkeypatch, device):
-    family, height = entry
-    if family == "hopper" and device.type == "cuda" and tiles.card_family(device) != "hopper":
-        pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(tiles, "card_family", lambda device: family)
-    monkeypatch.setattr(tiles, "block_height", lambda *sizes: height)
-
-
 def check_products(kernels, scheme, experts, widths, name, bias, dtype, repeats=0, layout=lambda weight: weight):
-    """Hold each of the two products to float64, on the very 8-bit operands that it gets."""
+    """Hold each of the two products to float64, on the very 8-bit operands that it gets. Returns their tiles."""
     (dim, hidden_dim, out_dim), device, activation = widths, experts.device, ACTIVATIONS[name]
-    plan = kernels.make_plan(experts, 4, experts.numel())
-    offsets = plan.offsets.tolist()
+    plan = kernels.offer(Product(device, dtype, experts.numel(), (4, 1, 1))).make_plan(experts, 4, experts.numel())
+    offsets, chosen = plan.offsets.tolist(), []
 
-    def check(rows, width, depth, parts, product):
-        values, row_scales = reference.quantize_rows(uneven(rows, depth, device=device), scheme)
+    def check(rows, width, depth, activation):
+        source, parts = reference.quantize.quantize_rows(uneven(rows, depth, device=device), scheme), activation.parts
         weight = uneven(4, parts * width, depth, device=device) * (4 * depth**-0.5)
         weight *= (
             0.2 + torch.rand(4, parts * width // 8 + 1, 1, device=device).repeat_interleave(8, 1)[:, : parts * width]
         )
-        weight, weight_scales = quantize_weight(weight, scheme, parts)
+        values, _, scales, blocked = quantize_weight(weight, scheme, parts)
         b = torch.randn(4, parts * width, device=device).to(dtype) if bias else None
-        arguments = values, layout(weight), b, Scales(row_scales, weight_scales, scheme.blocked, dtype)
-        actual = product(*arguments)[: offsets[-1]]
+        weight = Weight(layout(values), b, scales, blocked)
+        matmul = kernels.offer(Product.of(weight, dtype, experts.numel(), activation)).matmul
+        chosen.append(matmul.keywords.get("tile"))
+        actual, *others = (
+            matmul(source, weight, plan, gather=rows == len(experts))[0][: offsets[-1]] for _ in range(1 + repeats)
+        )
         assert actual.dtype == dtype
-        assert all(torch.equal(product(*arguments)[: offsets[-1]], actual) for _ in range(repeats))
-        left, right = real_rows(values, row_scales), real_weight(weight, weight_scales, scheme.blocked, parts)
+        assert all(torch.equal(other, actual) for other in others)
+        left, right = real_rows(*source), real_weight(values, scales, blocked, parts)
         left = left[plan.tokens] if rows == len(experts) else left
         return actual, torch.cat(
             [left[offsets[e] : offsets[e + 1]] @ right[e].T + (b[e] if bias else 0) for e in range(4)]
         )
 
-    def up(x, w1, b1, scales):
-        return kernels.up_project(x, w1, b1, plan, activation, keep=False, scales=scales)[0]
-
-    def down(hidden, w2, b2, scales):
-        return kernels.matmul(hidden, w2, b2, plan, scales=scales)
-
     # Hopper's tensor cores keep 14 bits of a sum of FP8 products.
     tolerance = max(TOLERANCE[dtype], 5e-3 if scheme.dtype.is_floating_point and experts.is_cuda else 0)
-    hidden, pre = check(len(experts), hidden_dim, dim, activation.parts, up)
+    hidden, pre = check(len(experts), hidden_dim, dim, activation)
     assert relative_error(hidden, activate(pre, name)) <= tolerance
-    assert relative_error(*check(experts.numel(), out_dim, hidden_dim, 1, down)) <= tolerance
+    assert relative_error(*check(experts.numel(), out_dim, hidden_dim, IDENTITY)) <= tolerance
+    return chosen
 
 
 def uneven_routes(height, device):
@@ -150,8 +141,8 @@ def name_of(entry):
 
 @pytest.mark.parametrize("entry", [*tiles.TABLE_8BIT, ("reference", 16)], ids=name_of)
 @pytest.mark.usefixtures("poisoned")
-def test_products(entry, scheme, monkeypatch, device):
-    force(entry, monkeypatch, device)
+def test_products(entry, scheme, force_tiles, device):
+    force_tiles(*entry)
     kernels = reference if entry[0] == "reference" else triton
     widths = 272, 144, 272 if entry[0] == "hopper" else 144
     check_products(kernels, scheme, uneven_routes(entry[1], device), widths, "swiglu", False, torch.float16)
@@ -163,8 +154,8 @@ def test_odd_widths_with_biases(kernels, scheme, device):
 
 
 @pytest.mark.usefixtures("poisoned")
-def test_hoppers_tiles_with_biases(scheme, monkeypatch, device):
-    force(("hopper", 128), monkeypatch, device)
+def test_hoppers_tiles_with_biases(scheme, force_tiles, device):
+    force_tiles("hopper", 128)
     check_products(triton, scheme, uneven_routes(128, device), (80, 48, 32), "geglu", True, torch.float16)
 
 
@@ -173,19 +164,19 @@ def test_hoppers_tiles_with_biases(scheme, monkeypatch, device):
     [(torch.float32, lambda weight: weight), (torch.float16, lambda weight: weight.mT.contiguous().mT)],
     ids=["float32", "transposed"],
 )
-def test_what_hoppers_tiles_cannot_take_goes_to_portable_ones(dtype, layout, monkeypatch, device):
-    force(("hopper", 128), monkeypatch, device)
-    chosen, choose = [], tiles.choose_8bit
-    monkeypatch.setattr(tiles, "choose_8bit", lambda *arguments: chosen.append(choose(*arguments)) or chosen[-1])
-    check_products(triton, INT8, uneven_routes(128, device), (144, 48, 32), "swiglu", False, dtype, layout=layout)
+def test_what_hoppers_tiles_cannot_take_goes_to_portable_ones(dtype, layout, force_tiles, device):
+    force_tiles("hopper", 128)
+    chosen = check_products(
+        triton, INT8, uneven_routes(128, device), (144, 48, 32), "swiglu", False, dtype, layout=layout
+    )
     assert [tile.tma for tile in chosen] == [False, False]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("entry", list(tiles.TABLE_8BIT), ids=name_of)
 @pytest.mark.usefixtures("poisoned")
-def test_many_tiles_per_program_repeat_bit_for_bit(entry, scheme, monkeypatch, device):
-    force(entry, monkeypatch, device)
+def test_many_tiles_per_program_repeat_bit_for_bit(entry, scheme, force_tiles, device):
+    force_tiles(*entry)
     experts = torch.randint(4, (4099, 3), device=device)
     check_products(triton, scheme, experts, (1040, 528, 1040), "swiglu", False, torch.bfloat16, repeats=30)
 
@@ -208,5 +199,7 @@ def test_quantising_reaches_beyond_32_bit_offsets(scheme, device):
     if torch.cuda.mem_get_info(device)[0] < 8 * 2**30:
         pytest.skip("needs 8 GiB")
     x = torch.randn(2**20 + 3, 2048, dtype=torch.bfloat16, device=device)
-    for whole, tail in zip(triton.quantize_rows(x, scheme), triton.quantize_rows(x[-5:], scheme), strict=True):
+    for whole, tail in zip(
+        triton.quantize.quantize_rows(x, scheme), triton.quantize.quantize_rows(x[-5:], scheme), strict=True
+    ):
         assert torch.equal(bits(whole[-5:]), bits(tail))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moelab.kernels.extension import build, operators
+from moelab.kernels.cuda import build, routing
 
 
 def examples(device):
@@ -38,14 +38,14 @@ def test_each_kernel_in_csrc_has_an_example():
         line.split('"')[1] for code in build.sources().values() for line in code.splitlines() if "m.impl(" in line
     ]
     among_ranks = ["send_tokens", "receive_tokens", "send_results", "receive_results"]  # tests/parallel has theirs
-    for_hopper = ["row_matmul", "activation_grad", "weight_grad", "sum_rows", "decode", "stream"]  # test_hopper.py
+    for_hopper = ["matmul", "activation_grad", "weight_grad", "combine", "decode", "stream"]  # test_hopper.py
     assert sorted(registered) == sorted([*examples("cpu"), *among_ranks, *for_hopper])
 
 
 @every_operator
 @pytest.mark.usefixtures("extension_loaded")
 def test_the_schema_and_the_fake_tell_the_truth(name, device):
-    results = torch.library.opcheck(getattr(operators, name), examples(device)[name])
+    results = torch.library.opcheck(getattr(routing, name), examples(device)[name])
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -53,7 +53,7 @@ def test_the_schema_and_the_fake_tell_the_truth(name, device):
 @every_operator
 @pytest.mark.usefixtures("extension_loaded")
 def test_a_graph_replays_it_bit_for_bit_on_new_values(name, device):
-    operator, graph, arguments = getattr(operators, name), torch.cuda.CUDAGraph(), examples(device)[name]
+    operator, graph, arguments = getattr(routing, name), torch.cuda.CUDAGraph(), examples(device)[name]
     operator(*arguments)
     with torch.cuda.graph(graph):
         replayed = operator(*arguments)

@@ -1,14 +1,19 @@
 """The extension's kernels for Hopper give the float64 loop's result, at every tile that can be chosen."""
 
+from functools import partial
+
 import pytest
 import torch
 from oracle import GATED, PLAIN, TOLERANCE, Case, activate, relative_error
 
-from moelab.kernels.schemes import SCHEMES, Scales, quantize_weight
-from moelab.ops.eight_bit import fused_moe_8bit
+from moelab.kernels import cuda
+from moelab.kernels.activations import ACTIVATIONS
+from moelab.kernels.cuda import gemm, offers, routing, tiles
+from moelab.kernels.interface import Product
+from moelab.kernels.schemes import SCHEMES
+from moelab.kernels.weight import Weight, quantize_weight
+from moelab.ops.experts import routed_experts, unfused_moe
 
-cuda = pytest.importorskip("moelab.kernels.cuda")
-tiles, operands = cuda.tiles, cuda.operands
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 FEW = [(1, 1), (1, 8), (2, 3), (4, 2), (3, 11), (1, 64)]  # tokens and slots
 BUSY = [1, 8, 9, 16, 17, 0, 70, *[0] * 30]  # loads around each size of a pass, whose mean still streams
@@ -44,6 +49,14 @@ def test_every_height_of_a_block(tile, widths, dtype, device):
 def test_every_activation(tile, activation, frozen, device):
     case = case_with([150, 0, 1, 40], 72, 264, 40, activation=activation, dtype=torch.float16, device=device)
     case.check("cuda", frozen=frozen)
+
+
+@pytest.mark.gpu
+def test_the_two_halves_apart(tile, device):
+    def apart(*, activation, **arguments):
+        return unfused_moe(activation=partial(activate, activation=activation), **arguments)
+
+    case_with([150, 0, 1, 40], 72, 264, 40, dtype=torch.float16, device=device).check("cuda", function=apart)
 
 
 @pytest.mark.gpu
@@ -87,10 +100,12 @@ def test_a_graph_replays_with_changed_routing(tile, device):
 
 
 @pytest.mark.gpu
-def test_tokens_that_are_copied_give_the_same_bits(tile, monkeypatch, device):
+def test_tokens_that_are_copied_give_the_same_bits(tile, monkeypatch, choose_afresh, device):
     case = case_with([150, 0, 1, 300], 72, 264, 40, dtype=torch.float16, device=device)
     gathered = case.check("cuda")
-    monkeypatch.setattr(tiles, "copies_tokens", lambda *sizes: True)
+    copying = tiles.choose()._replace(copies_tokens=True)
+    monkeypatch.setattr(tiles, "choose", lambda product: copying)
+    choose_afresh()
     assert all(torch.equal(tensor, gathered[name]) for name, tensor in case.run("cuda").items())
 
 
@@ -98,7 +113,7 @@ def test_tokens_that_are_copied_give_the_same_bits(tile, monkeypatch, device):
 @pytest.mark.parametrize("widths", [(8, 8), (776, 1544), (3080, 136)], ids=str)
 @pytest.mark.usefixtures("no_triton", "poisoned")
 def test_streaming_at_every_split_and_load(widths, monkeypatch, device):
-    monkeypatch.setattr(cuda, "make_plan", None)
+    monkeypatch.setattr(routing, "make_plan", None)
     case = case_with(BUSY, *widths, 136, dtype=torch.float16, device=device)
     y = case.forward("cuda")
     assert relative_error(y, case.expected()["y"]) <= TOLERANCE[torch.float16]
@@ -120,22 +135,22 @@ def test_streaming_at_every_split_and_load(widths, monkeypatch, device):
 @pytest.mark.usefixtures("no_triton", "poisoned")
 def test_streaming_8_bits(name, loads, widths, activation, monkeypatch, device):
     """Each product against float64, on the very operands that it gets; and then their sum."""
-    calls, stream = [], cuda.few_tokens.hopper.stream
+    calls, stream = [], gemm._stream
 
     def recorded(*arguments):
         calls.append((arguments, results := stream(*arguments)))
         return results
 
-    monkeypatch.setattr(cuda.few_tokens.hopper, "stream", recorded)
+    monkeypatch.setattr(gemm, "_stream", recorded)
     case = case_with(loads, *widths, 136, activation=activation, dtype=torch.bfloat16, device=device)
     x, w1, w2, weights = case.inputs.values()
     quantized = [quantize_weight(w * (0.2 + torch.rand_like(w[..., :1])), SCHEMES[name]) for w in (w1, w2)]
-    y = fused_moe_8bit(x, *quantized[0], *quantized[1], case.experts, weights, activation=activation, backend="cuda")
+    y = routed_experts(x, *quantized, case.experts, weights, activation=activation, backend="cuda")
 
     ids = case.experts.flatten()
     routes = ((ids >= 0) & (ids < len(loads))).nonzero()[:, 0]
     inputs = x[routes // 2]
-    for (arguments, (result, _)), (values, scales) in zip(calls, quantized, strict=True):
+    for (arguments, (result, _)), (values, _, scales, _) in zip(calls, quantized, strict=True):
         source, _, _, _, row_scales, *_, first = arguments
         rows = (source.float().double() * row_scales)[routes // 2 if first else routes]
         assert relative_error(rows, inputs.double()) <= 0.1  # they are the inputs, in 8 bits
@@ -159,7 +174,7 @@ def test_streaming_8_bits(name, loads, widths, activation, monkeypatch, device):
 @pytest.mark.parametrize(("activation", "bias"), [("swiglu", False), ("geglu", True), ("relu2", True)])
 @pytest.mark.usefixtures("no_triton", "poisoned")
 def test_decoding(method, tokens, k, activation, bias, dtype, monkeypatch, device):
-    monkeypatch.setattr(cuda, "make_plan", None)
+    monkeypatch.setattr(routing, "make_plan", None)
     monkeypatch.setattr(tiles, "decoding_method", lambda *sizes: method)
     case = Case.random(tokens, 1304, 1064, 64, k, out=40, activation=activation, bias=bias, dtype=dtype, device=device)
     if k > 2:
@@ -198,55 +213,75 @@ def test_layers_in_a_chain_wait_for_one_another(tokens, k, device):
         assert torch.equal(replayed, chain(torch.cuda.synchronize))
 
 
-def halves(*shape):
-    return torch.empty(shape, dtype=torch.float16)
+def halves(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def eighths(kind, blocked=False):
+    return Weight(halves(2, 32, 32, dtype=kind), scales=torch.ones(2, 32, 1), blocked=blocked)
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    monkeypatch.setattr(offers, "card_family", lambda device: "hopper")
 
 
 @pytest.mark.parametrize(
-    ("source", "weight", "suits"),
+    ("weight", "dtype", "reason"),
     [
-        (halves(5, 48), halves(2, 32, 48), True),
-        (halves(5, 48), halves(2, 48, 32).mT, True),
-        (halves(5, 48), halves(2, 32, 56)[..., 8:], True),
-        (halves(5, 48).float(), halves(2, 32, 48).float(), False),
-        (halves(5, 44), halves(2, 32, 48)[..., :44], False),
-        (halves(241)[1:].view(5, 48), halves(2, 32, 48), False),
-        (halves(5, 56)[:, :48], halves(2, 32, 48), False),
-        (halves(5, 48), halves(2, 24, 48), False),
-        (halves(5, 48), halves(2, 32, 52)[..., :48], False),
-        (halves(5, 48), halves(2, 32, 56)[..., 1:49], False),
-        (halves(5, 48), halves(2, 32, 96)[..., ::2], False),
-        (halves(5, 48), halves(1, 32, 48).expand(2, -1, -1), False),
+        (Weight(halves(2, 32, 48)), None, None),
+        (Weight(halves(2, 48, 32).mT), None, None),
+        (Weight(halves(2, 32, 56)[..., 8:]), None, None),
+        (Weight(halves(2, 32, 48).float()), None, "not torch.float32"),
+        (Weight(halves(2, 32, 48), halves(2, 32)), None, "before it could add the bias"),
+        (Weight(halves(2, 32, 48)[..., :44]), None, "a width of 44"),
+        (Weight(halves(2, 24, 48)), None, "a width of 12"),
+        (Weight(halves(2, 32, 52)[..., :48]), None, "multiples of 16 bytes"),
+        (Weight(halves(2, 32, 56)[..., 1:49]), None, "multiples of 16 bytes"),
+        (Weight(halves(1, 32, 48).expand(2, -1, -1)), None, "multiples of 16 bytes"),
+        (Weight(halves(2, 32, 96)[..., ::2]), None, "must be contiguous"),
+        (eighths(torch.int8), torch.bfloat16, None),
+        (eighths(torch.float8_e4m3fn), torch.bfloat16, None),
+        (eighths(torch.float8_e5m2), torch.bfloat16, "takes int8 and e4m3"),
+        (eighths(torch.float8_e4m3fn, blocked=True), torch.bfloat16, "a scale for each row"),
+        (eighths(torch.int8), torch.float16, "gives bfloat16"),
+        (eighths(torch.int8)._replace(values=halves(2, 32, 32, dtype=torch.int8).mT), torch.bfloat16, "contiguous"),
+        (eighths(torch.int8)._replace(values=halves(2, 32, 24, dtype=torch.int8)), torch.bfloat16, "16 bytes"),
     ],
 )
-def test_only_aligned_operands_suit(source, weight, suits, monkeypatch):
-    monkeypatch.setattr(operands, "card_family", lambda device: "hopper")
-    assert operands.suit_product(source, weight, parts=2) == suits
-    monkeypatch.setattr(operands, "card_family", lambda device: "portable")
-    assert not operands.suit_product(source, weight, parts=2)
+def test_a_product_is_taken_or_refused_with_its_reason(weight, dtype, reason, monkeypatch, on_hopper):
+    product = Product.of(weight, dtype or weight.values.dtype, 5, ACTIVATIONS["swiglu"])
+    answer = cuda.offer(product).matmul
+    assert callable(answer) if reason is None else reason in answer
+    monkeypatch.setattr(offers, "card_family", lambda device: "portable")
+    assert cuda.offer(product).matmul == "it needs a Hopper card"
 
 
 @pytest.mark.parametrize(
-    ("kind", "blocked", "dtype", "transposed", "suits"),
+    ("w1", "w2", "tokens", "answer"),
     [
-        (torch.int8, False, torch.bfloat16, False, True),
-        (torch.float8_e4m3fn, False, torch.bfloat16, False, True),
-        (torch.float8_e5m2, False, torch.bfloat16, False, False),
-        (torch.float8_e4m3fn, True, torch.bfloat16, False, False),
-        (torch.int8, False, torch.float16, False, False),
-        (torch.int8, False, torch.bfloat16, True, False),
+        (Weight(halves(2, 32, 32), halves(2, 32)), Weight(halves(2, 32, 32)), 1, gemm.decode),
+        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32)), 3, gemm.stream),
+        (eighths(torch.int8), eighths(torch.int8), 1, gemm.stream),
+        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32)), 9, "worth sorting"),
+        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32).mT), 1, "only contiguous"),
+        (Weight(halves(2, 32, 32)), Weight(halves(2, 12, 32)), 1, "a width of 12"),
+        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32), halves(65)[1:].view(2, 32)), 1, "16 bytes"),
+        (eighths(torch.int8), eighths(torch.int8)._replace(bias=halves(2, 32)), 1, "no bias"),
     ],
 )
-def test_which_8_bit_operands_suit(kind, blocked, dtype, transposed, suits, monkeypatch):
-    monkeypatch.setattr(operands, "card_family", lambda device: "hopper")
-    source, weight = torch.empty(5, 32, dtype=kind), torch.empty(2, 32, 32, dtype=kind)
-    scales = Scales(torch.ones(5, 1), torch.ones(2, 32, 1), blocked, dtype)
-    assert operands.suit_product(source, weight.mT if transposed else weight, scales) == suits
+def test_few_tokens_go_without_a_plan_if_both_products_suit(w1, w2, tokens, answer, on_hopper):
+    offered = cuda.offer_decode(*(Product.of(weight, torch.bfloat16, tokens) for weight in (w1, w2)), tokens)
+    assert answer in offered if isinstance(answer, str) else offered.func is answer
 
 
 def test_each_load_has_a_tile():
-    assert [tiles.choose(8 * load, 8) for load in tiles.TABLE] == list(tiles.TABLE.values())
-    assert tiles.choose(2**30, 1) == tiles.choose(2**30, 8)
+    def choose(num_rows, num_experts, width=8):
+        return tiles.choose(Product(torch.device("cpu"), torch.float16, num_rows, (num_experts, width, 8)))
+
+    assert [choose(8 * load, 8) for load in tiles.TABLE] == list(tiles.TABLE.values())
+    assert choose(2**30, 1) == choose(2**30, 8)
+    assert [choose(*sizes).copies_tokens for sizes in ((512, 1, 8192), (511, 1, 8192), (512, 1, 8184))] == [1, 0, 0]
 
 
 @pytest.mark.parametrize(

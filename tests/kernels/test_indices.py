@@ -6,8 +6,9 @@ import pytest
 import torch
 from oracle import relative_error
 
-from moelab.kernels import extension
-from moelab.kernels.reference import dispatch
+from moelab.kernels.cuda import routing as extension
+from moelab.kernels.reference import plan
+from moelab.routing import Topology
 
 pytestmark = pytest.mark.usefixtures("extension_loaded", "poisoned")
 every_integer = pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64])
@@ -103,7 +104,7 @@ def test_topology_lists_each_experts_rectangle_both_ways(num_experts, block, wid
         counts = torch.tensor([pair[axis] for pair in blocks], dtype=torch.int64).bincount(minlength=size)
         return list(accumulate(counts.tolist(), initial=0))
 
-    topology = extension.topology(ends, block, height, width)
+    topology = Topology(*extension.topology(ends, block, height, width))
     assert {name: part.tolist() for name, part in topology._asdict().items()} == {
         "rows": [row for row, _ in blocks] + padding,
         "columns": [column for _, column in blocks] + padding,
@@ -123,9 +124,7 @@ def test_the_plan_equals_its_twin_in_one_launch_and_in_two(tokens, top_k, num_ex
     ids = torch.randint(-1, num_experts, (tokens, top_k), device=device)
     ids = ids.where(torch.rand(ids.shape, device=device) < 0.1, num_experts - 1) if skewed else ids.int()
     for num_rows, height in ((ids.numel(), 128), (ids.numel() // 3 + 1, 16)):
-        actual, expected = (
-            kernels.blocked_plan(ids, num_experts, num_rows, height) for kernels in (extension, dispatch)
-        )
+        actual, expected = (kernels.blocked_plan(ids, num_experts, num_rows, height) for kernels in (extension, plan))
         assert [torch.equal(a, e) for a, e in zip(actual, expected, strict=True)] == [True] * 6
 
 

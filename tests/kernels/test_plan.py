@@ -5,10 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moelab.kernels import reference
+from moelab.kernels.reference import plan as reference
+from moelab.ops.select import choose_plan
 
-triton_kernels, cuda_kernels = (pytest.importorskip(f"moelab.kernels.{name}") for name in ("triton", "cuda"))
-BLOCKED = {"triton": triton_kernels, "cuda": cuda_kernels}
+BLOCKED = {
+    "triton": pytest.importorskip("moelab.kernels.triton.plan"),
+    "cuda": pytest.importorskip("moelab.kernels.cuda.routing"),
+}
 
 
 @pytest.fixture(scope="module", params=["reference", *BLOCKED])
@@ -53,6 +56,6 @@ def test_blocks_cover_each_experts_rows_once(kernels, device, routing):
     assert plan.blocks[: len(expected)].tolist() == expected
 
 
-def test_more_experts_than_the_extension_takes(kernels, device):
-    plan = kernels.make_plan(torch.tensor([[1024, 3], [-1, 0]], device=device), 1025, 4)
+def test_more_experts_than_the_extension_takes(device):
+    plan = choose_plan("auto", device, 1025, 4)(torch.tensor([[1024, 3], [-1, 0]], device=device), 1025, 4)
     assert plan.rows.tolist() == [[2, 1], [-1, 0]]

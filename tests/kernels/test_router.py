@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from oracle import relative_error
 
-from moelab.kernels import extension
+from moelab.kernels.cuda import routing as extension
 from moelab.kernels.reference.router import SCORES
 from moelab.ops.router import Selection, Weighing
 

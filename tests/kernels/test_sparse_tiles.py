@@ -6,19 +6,20 @@ import pytest
 import torch
 from oracle import TOLERANCE, Case, relative_error
 
-from moelab.kernels import reference
+from moelab.kernels.interface import card_family
+from moelab.kernels.reference import sparse as reference
 from moelab.kernels.reference.indices import topology
 from moelab.ops.sparse.experts import sparse_moe
 
-kernels = pytest.importorskip("moelab.kernels.triton")
-TABLE = kernels.sparse.tiles.TABLE
+kernels = pytest.importorskip("moelab.kernels.triton.sparse")
+TABLE = kernels.tiles.TABLE
 
 
 @pytest.fixture(params=list(TABLE), ids=lambda entry: "-".join(map(str, entry)))
 def entry(request, monkeypatch, device):
     """Force one row of the table."""
     family, _ = request.param
-    if family == "hopper" and device.type == "cuda" and kernels.tiles.card_family(device) != "hopper":
+    if family == "hopper" and device.type == "cuda" and card_family(device) != "hopper":
         pytest.skip("needs a Hopper card")
     monkeypatch.setattr(kernels.tiles, "card_family", lambda device: family)
     return request.param
@@ -72,20 +73,20 @@ def test_products(entry, device):
     family, block = entry
     sizes = {"hopper": (320, 80), "portable": (137, 17), "fp32": (67, 17)}[family]
     dtype = torch.float32 if family == "fp32" else torch.float16
-    check_products(kernels.sparse, block, dtype, device, *sizes, flipped=family == "portable")
+    check_products(kernels, block, dtype, device, *sizes, flipped=family == "portable")
 
 
 @pytest.mark.parametrize("entry", [("hopper", 64), ("hopper", 128)], indirect=True, ids=["64", "128"])
 @pytest.mark.parametrize(("width", "other", "flipped"), [(64, 272, True), (80, 48, False)], ids=["transposed", "edge"])
 @pytest.mark.usefixtures("poisoned")
 def test_hoppers_other_layouts(entry, width, other, flipped, device):
-    check_products(kernels.sparse, entry[1], torch.float16, device, width, other, flipped)
+    check_products(kernels, entry[1], torch.float16, device, width, other, flipped)
 
 
 @pytest.mark.parametrize(("block", "width", "flipped"), [(64, 137, True), (128, 137, False), (128, 256, True)])
 @pytest.mark.usefixtures("poisoned")
 def test_the_twins(block, width, flipped, device):
-    check_products(reference.sparse, block, torch.float64, device, width, 17, flipped)
+    check_products(reference, block, torch.float64, device, width, 17, flipped)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_the_twins(block, width, flipped, device):
 )
 def test_hoppers_tiles_take_only_what_tma_can_address(stack, suits, monkeypatch):
     monkeypatch.setattr(kernels.tiles, "card_family", lambda device: "hopper")
-    assert kernels.sparse.tiles.choose("sdd", 128, 40, torch.empty(128, 32).half(), stack).tma == suits
+    assert kernels.tiles.choose("sdd", 128, 40, torch.empty(128, 32).half(), stack).tma == suits
 
 
 @pytest.mark.gpu

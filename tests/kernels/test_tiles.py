@@ -4,17 +4,15 @@ import pytest
 import torch
 from oracle import Case, relative_error
 
+from moelab.kernels.interface import Product
+from moelab.kernels.weight import Weight
+
 tiles = pytest.importorskip("moelab.kernels.triton.tiles")
 
 
 @pytest.fixture(params=list(tiles.TABLE), ids=lambda entry: "-".join(map(str, entry)))
-def entry(request, monkeypatch, device):
-    """Force one row of the table."""
-    family, height = request.param
-    if family == "hopper" and device.type == "cuda" and tiles.card_family(device) != "hopper":
-        pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(tiles, "card_family", lambda device: family)
-    monkeypatch.setattr(tiles, "block_height", lambda *sizes: height)
+def entry(request, force_tiles):
+    force_tiles(*request.param)
     return request.param
 
 
@@ -57,7 +55,7 @@ def test_output_and_gradients(entry, widths, activation, bias, device):
 )
 def test_hoppers_tiles_take_only_aligned_operands(weight, suits, monkeypatch):
     monkeypatch.setattr(tiles, "card_family", lambda device: "hopper")
-    assert tiles.choose("matmul", 128, torch.empty(5, 48).half(), weight, None).tma == suits
+    assert tiles.choose("matmul", Product.of(Weight(weight), torch.float16, 256)).tma == suits
 
 
 @pytest.mark.parametrize("entry", [("hopper", 128)], indirect=True, ids=["hopper"])
@@ -83,8 +81,8 @@ def test_many_tiles_per_program_repeat_bit_for_bit(entry, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("height", [16, 64, 128])
-def test_float32_follows_torchs_tf32_setting(height, monkeypatch, device):
-    monkeypatch.setattr(tiles, "block_height", lambda *sizes: height)
+def test_float32_follows_torchs_tf32_setting(height, force_tiles, device):
+    force_tiles("fp32", height)
     case = Case.random(300, 256, 128, 4, 2, device=device)
     case.check("triton")
     torch.set_float32_matmul_precision("high")

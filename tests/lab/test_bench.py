@@ -100,8 +100,8 @@ def test_8_bit_rows_are_forward_only_and_kept_apart_from_the_unquantised(device)
 
 
 def test_a_wrong_8_bit_contender_is_refused(monkeypatch):
-    right = eight_bit.fused_moe_8bit
-    monkeypatch.setattr(eight_bit, "fused_moe_8bit", lambda *inputs, **options: 1.15 * right(*inputs, **options))
+    right = eight_bit.routed_experts
+    monkeypatch.setattr(eight_bit, "routed_experts", lambda *inputs, **options: 1.15 * right(*inputs, **options))
     with pytest.raises(ArithmeticError, match="moelab int8 on tiny at 2 tokens is wrong"):
         benchmark([replace(SMALL, eight_bit=True)], layer_rows, progress=False)
 

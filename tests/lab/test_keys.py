@@ -97,7 +97,7 @@ train(Config(steps=2, eval_windows=4), load_corpus({str(text_file)!r}), schemes=
 print(*sys.modules)
 """
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split()) & sources.MODULES.keys()
-    assert "moelab.kernels.reference.experts" in loaded
+    assert "moelab.kernels.reference.gemm" in loaded
     for name in loaded - sources.reached(TRAINER):
         assert sources.syntax(ast.parse(sources.MODULES[name]).body) == [], name
 

@@ -8,9 +8,9 @@ from oracle import relative_error
 
 import moelab
 from moelab.layers import experts, quantized
-from moelab.ops import fused
+from moelab.ops import experts as fused
 
-CALLS = {"fused": (fused, "in_chunks"), "sparse": (experts, "in_chunks"), "int8": (experts, "in_chunks")}
+CALLS = {"fused": (fused, "in_chunks"), "sparse": (experts, "in_chunks"), "int8": (fused, "in_chunks")}
 
 
 def build(kind, gate, device, **options):

@@ -11,10 +11,11 @@ from oracle import relative_error
 from torch import nn
 
 import moelab
-from moelab.kernels.schemes import SCHEMES, quantize_weight
+from moelab.kernels.schemes import SCHEMES
+from moelab.kernels.weight import Weight, quantize_weight
 from moelab.layers.experts import Experts
-from moelab.ops import eight_bit
-from moelab.ops.eight_bit import fused_moe_8bit
+from moelab.ops import backends
+from moelab.ops.experts import routed_experts
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # the interpreter, on a NaN
 ERROR = {"int8": 0.03, "fp8": 0.09, "fp8_block": 0.09}  # about twice and 1.4 times what rounding costs here
@@ -222,8 +223,8 @@ def test_a_card_without_fp8_is_named(monkeypatch, x, device):
     pytest.importorskip("triton")
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
-        obstacle = eight_bit.fp8_obstacle.__wrapped__(torch.device("cuda", 0))
-    monkeypatch.setattr(eight_bit, "fp8_obstacle", lambda device: obstacle)
+        obstacle = backends.fp8_obstacle.__wrapped__(torch.device("cuda", 0))
+    monkeypatch.setattr(backends, "fp8_obstacle", lambda device: obstacle)
     with pytest.raises(RuntimeError, match="FP8 needs sm_89 or newer, and cuda:0 is sm_86; use int8"):
         moelab.quantize(build(device, backend="triton"), "fp8")(x)
     for scheme, backend in (("int8", "triton"), ("fp8", "reference")):
@@ -272,6 +273,10 @@ def test_a_weight_that_is_not_finite_leaves_the_model_as_it_was():
 def test_bad_operands_are_named(changes, message):
     given = {"x": torch.ones(3, 6), "experts": torch.zeros(3, 1, dtype=torch.int64), "weights": torch.ones(3, 1)}
     for name, shape in (("w1", (2, 8, 6)), ("w2", (2, 6, 4))):
-        given[name], given[f"{name}_scales"] = quantize_weight(torch.ones(shape), SCHEMES["int8"])
+        given[name], _, given[f"{name}_scales"], _ = quantize_weight(torch.ones(shape), SCHEMES["int8"])
+    given |= changes
+    blocked = given.pop("blocked", False)
+    for name in ("w1", "w2"):
+        given[name] = Weight(given[name], scales=given.pop(f"{name}_scales"), blocked=blocked)
     with pytest.raises((TypeError, ValueError), match=message):
-        fused_moe_8bit(**given | changes)
+        routed_experts(**given)

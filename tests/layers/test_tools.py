@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import moelab
 from moelab.ops import fused_moe, sparse
-from moelab.ops.unfused import unfused_moe
+from moelab.ops.experts import unfused_moe
 
 
 def looped(x, w1, w2, weights, b1, b2, experts):

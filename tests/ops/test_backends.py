@@ -8,7 +8,7 @@ import torch
 from oracle import Case
 
 import moelab
-from moelab.kernels.extension import build
+from moelab.kernels.cuda import build
 from moelab.ops import backends
 
 
@@ -50,7 +50,7 @@ def hopper(monkeypatch):
 def test_without_the_extension_auto_means_triton_and_cuda_says_why(error, warns, hopper, monkeypatch, recwarn):
     monkeypatch.setattr(build, "load", load := Mock(side_effect=error))
     assert backends.resolve_backend("auto", hopper, torch.float16) == "triton"
-    assert not backends.uses_extension("auto", hopper)
+    assert backends.extension_refusal("auto", hopper) == str(error)
     with pytest.raises(RuntimeError, match=f"backend 'cuda' cannot serve this call: {error}"):
         backends.resolve_backend("cuda", hopper, torch.float16)
     assert (load.call_count, len(recwarn)) == (1, warns)
@@ -60,7 +60,7 @@ def test_only_auto_and_cuda_build_the_extension(hopper, monkeypatch):
     monkeypatch.setattr(build, "load", load := Mock())
     for name in ("reference", "triton"):
         assert backends.resolve_backend(name, hopper, torch.float16) == name
-        assert not backends.uses_extension(name, hopper)
+        assert backends.extension_refusal(name, hopper) == f"the back end is {name!r}"
     assert not load.called
     assert [backends.resolve_backend(name, hopper, torch.float16) for name in ("auto", "cuda")] == ["cuda", "cuda"]
 

@@ -1,14 +1,13 @@
 """`fused_moe` on a few tokens at a time."""
 
 from functools import partial
-from importlib import import_module
-from unittest.mock import Mock
 
 import pytest
 import torch
 from oracle import TOLERANCE, Case, relative_error
 
 from moelab.ops import fused_moe
+from moelab.ops.select import listening
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -23,11 +22,11 @@ def infer(case, function=fused_moe, **options):
 
 
 @pytest.mark.parametrize(("chunk_tokens", "sizes"), [(1, [1] * 9), (4, [4, 4, 1]), (9, [9]), (100, [9])])
-def test_no_kernel_sees_more_than_a_chunk(chunk_tokens, sizes, backend, case, monkeypatch):
-    kernels = import_module(f"moelab.kernels.{backend}")
-    monkeypatch.setattr(kernels, "make_plan", sort := Mock(wraps=kernels.make_plan))
-    assert relative_error(infer(case, backend=backend, chunk_tokens=chunk_tokens), case.expected()["y"]) <= 1e-5
-    assert [call.args[2] for call in sort.call_args_list] == [2 * size for size in sizes]
+def test_no_kernel_sees_more_than_a_chunk(chunk_tokens, sizes, backend, case):
+    with listening() as heard:
+        y = infer(case, backend=backend, chunk_tokens=chunk_tokens)
+    assert relative_error(y, case.expected()["y"]) <= 1e-5
+    assert {int(choice.operands.split()[0]) for choice in heard} == {2 * size for size in sizes}
 
 
 def test_training_takes_all_tokens_at_once(backend, case):

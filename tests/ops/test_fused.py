@@ -1,7 +1,6 @@
 """`fused_moe` against the float64 loop, on every back end."""
 
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from oracle import GATED, PLAIN, TOLERANCE, Case, activate, relative_error
 
 from moelab.ops import fused_moe
+from moelab.ops.select import listening
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -144,25 +144,17 @@ def test_unaligned_and_transposed_tensors_at_the_largest_tile(backend, device):
 
 
 @pytest.mark.parametrize(
-    ("trained", "kernels"),
-    [
-        ("x", ["activation_grad", "matmul"]),
-        ("w1", ["activation_grad", "weight_grad"]),
-        ("w2", ["activation_grad", "weight_grad"]),
-        ("b2", ["weight_grad"]),
-        ("weights", ["activation_grad", "matmul"]),
-    ],
+    ("trained", "skipped"),
+    [("x", "weight_grad"), ("weights", "weight_grad"), ("w1", "combine"), ("w2", "matmul"), ("b2", "activation_grad")],
 )
-def test_frozen_inputs_skip_their_kernels(backend, case, trained, kernels, monkeypatch):
-    module, calls = import_module(f"moelab.kernels.{backend}"), []
-
-    def record(name, kernel):
-        return lambda *args, **kwargs: calls.append(name) or kernel(*args, **kwargs)
-
-    for name in ("matmul", "activation_grad", "weight_grad"):
-        monkeypatch.setattr(module, name, record(name, getattr(module, name)))
+def test_frozen_inputs_skip_their_kernels(backend, case, trained, skipped):
     assert set(case.check(backend, frozen=set(case.inputs) - {trained})) == {"y", trained}
-    assert calls == ["matmul", *kernels]
+    case.inputs[trained].requires_grad_()
+    y = case.forward(backend)
+    with listening() as heard:
+        y.backward(case.dy)
+    assert heard
+    assert skipped not in [choice.step for choice in heard]
 
 
 def test_backward_keeps_only_the_inputs_and_the_pre_activation(backend, case):

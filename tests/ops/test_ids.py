@@ -14,7 +14,7 @@ from moelab.compat import fastmoe, lmdeploy
 from moelab.gates.score import Softmax
 from moelab.gates.weigh import ScoreWeights
 from moelab.ops import fused_moe, sparse
-from moelab.ops.unfused import unfused_moe
+from moelab.ops.experts import unfused_moe
 from moelab.parallel.low_latency import bytes_needed, virtual_ranks
 
 E, D = 4, 64

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from moelab.ops import fused, fused_moe, passes
+from moelab.ops import autograd, fused_moe
 
 
 @pytest.fixture
@@ -30,12 +30,11 @@ def call(case):
 
 def test_a_plain_call_skips_the_operator_and_gives_the_same(backend, case, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(fused, "is_plain", lambda *tensors: False)
-        patch.setattr(passes, "is_plain", lambda *tensors: False)
+        patch.setattr(autograd, "is_plain", lambda *tensors: False)
         by_operators = case.run(backend)
     expected = by_operators["y"]
-    monkeypatch.setattr(fused, "forward", operator := Mock())
-    monkeypatch.setattr(passes, "backward", operator)
+    monkeypatch.setattr(autograd, "forward", operator := Mock())
+    monkeypatch.setattr(autograd, "backward", operator)
     assert all(torch.equal(tensor, by_operators[name]) for name, tensor in case.run(backend).items())
     case.inputs["w1"] = torch.nn.Parameter(case.inputs["w1"])
     for mode in (torch.no_grad, torch.inference_mode):
@@ -88,12 +87,12 @@ def test_vmap(call, case):
 def test_the_operators_are_well_formed(case):
     p = case.inputs
     tensors = p["x"], p["w1"], p["w2"], case.experts, p["weights"], p["b1"], p["b2"]
-    _, pre = passes.forward(*tensors, "swiglu", "auto", 18, True)
+    _, pre = autograd.forward(*tensors, "swiglu", "auto", 18, True)
     needed = [tensor.is_floating_point() for tensor in tensors]
-    results = [torch.library.opcheck(passes.backward, (case.dy, pre, *tensors, "swiglu", "auto", needed))]
+    results = [torch.library.opcheck(autograd.backward, (case.dy, [pre, *tensors], "swiglu", "auto", 18, needed))]
     for tensor in p.values():
         tensor.requires_grad_()
-    results.append(torch.library.opcheck(passes.forward, (*tensors, "swiglu", "auto", 18, True)))
+    results.append(torch.library.opcheck(autograd.forward, (*tensors, "swiglu", "auto", 18, True)))
     assert {verdict for result in results for verdict in result.values()} == {"SUCCESS"}
 
 
@@ -108,25 +107,28 @@ def with_hooks(*args, **kwargs):
     ids=["plain", "hooks", "checkpoint"],
 )
 def test_the_pre_activation_is_freed_before_any_weight_gradient(function, backend, case, monkeypatch):
-    kernels, storages, freed = import_module(f"moelab.kernels.{backend}"), [], []
-    activation_grad, weight_grad = kernels.activation_grad, kernels.weight_grad
+    module, storages, freed = import_module(f"moelab.kernels.{backend}"), [], []
+    offer = module.offer
 
-    def note(dy, w2, pre, *args, **kwargs):
+    def note(kernel, dy, w2, pre, *args, **kwargs):
         storages.append(StorageWeakRef(pre.untyped_storage()))
-        return activation_grad(dy, w2, pre, *args, **kwargs)
+        return kernel(dy, w2, pre, *args, **kwargs)
 
-    def look(*args, **kwargs):
+    def look(kernel, *args, **kwargs):
         if backend == "triton" and not case.dy.is_cuda:
             gc.collect()  # Triton's interpreter leaves its arguments in a cycle
         freed.append(storages[0].expired())
-        return weight_grad(*args, **kwargs)
+        return kernel(*args, **kwargs)
 
-    monkeypatch.setattr(kernels, "activation_grad", note)
-    monkeypatch.setattr(kernels, "weight_grad", look)
-    monkeypatch.setattr(kernels, "make_plan", sort := Mock(wraps=kernels.make_plan))
+    def watched(product):
+        own = offer(product)
+        return own._replace(
+            activation_grad=partial(note, own.activation_grad), weight_grad=partial(look, own.weight_grad)
+        )
+
+    monkeypatch.setattr(module, "offer", watched)
     case.check(backend, function=function)
-    assert freed == [True] * 4
-    assert sort.call_count == (3 if isinstance(function, partial) else 2)
+    assert set(freed) == {True}
 
 
 def test_a_retained_graph_serves_again_and_another_refuses(backend, case):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import Case, activate, relative_error
 
-from moelab.ops.unfused import unfused_moe
+from moelab.ops.experts import unfused_moe
 
 
 def apart(*, activation, **arguments):

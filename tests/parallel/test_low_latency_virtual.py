@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from moelab.kernels.reference.low_latency import quantize
+from moelab.kernels.reference.exchange import quantize
 from moelab.lab.bench import benchmark, low_latency
 from moelab.lab.bench.low_latency import phased
 from moelab.parallel.low_latency import PeerError, bytes_needed, virtual_ranks

@@ -7,7 +7,7 @@ import typer
 
 from moelab import gates
 from moelab.cli.common import show
-from moelab.kernels.extension import build
+from moelab.kernels.cuda import build
 from moelab.lab.corpus import cache_dir
 from moelab.lab.devices import compute_dtype, find_device
 from moelab.lab.profiles import find_profile

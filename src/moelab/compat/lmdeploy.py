@@ -4,17 +4,21 @@ docs/reference/compat.md lists where they differ.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from moelab import ops
 from moelab.checks import check_count, check_ids, check_tensor
-from moelab.kernels.schemes import Scheme, quantize_weight
-from moelab.ops.eight_bit import check_rows, fused_moe_8bit, quantize_rows
+from moelab.kernels.schemes import Scheme
+from moelab.kernels.weight import Weight, quantize_weight
+from moelab.ops.autograd import apply
+from moelab.ops.experts import routed_experts, unfused_moe
 from moelab.ops.ids import checked_ids
-from moelab.ops.linear import expert_linear
 from moelab.ops.operands import FLOATS
+from moelab.ops.plain import refuse_transforms
+from moelab.ops.quantize import check_rows, quantize_rows
 
 __all__ = ["fused_moe", "fused_moe_kernel_launcher", "fused_moe_w8a8", "per_channel_quant", "per_token_quant_int8"]
 
@@ -48,14 +52,20 @@ def fused_moe_kernel_launcher(
         _check_floating(name, tensor)
     if B.dtype != A.dtype:
         raise TypeError(f"B is {B.dtype} but A is {A.dtype}")
-    if B.dim() != 3 or min(A.dim(), C.dim()) < 2 or (C.shape[-1], A.shape[-1]) != B.shape[1:] or not len(B):
+    if B.dim() != 3 or min(A.dim(), C.dim()) < 2 or (C.shape[-1], A.shape[-1]) != B.shape[1:] or not B.numel():
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (A, B, C))
         raise ValueError(f"A, B and C must be [..., K], [E, N, K] and [..., N], got {shapes}")
-    for name, tensor in (("C", C), ("sorted_idx", sorted_idx), ("exp_start", exp_start), ("exp_end", exp_end)):
+    for name, tensor in {"B": B, "C": C, "sorted_idx": sorted_idx, "exp_start": exp_start, "exp_end": exp_end}.items():
         if tensor.device != A.device:
             raise ValueError(f"{name} is on {tensor.device} but A is on {A.device}")
+    bias = _cast_bias("bias", bias, A)
+    if bias is not None and (bias.shape, bias.device) != (B.shape[:2], A.device):
+        raise ValueError(f"bias must be {list(B.shape[:2])} on {A.device}, got {list(bias.shape)} on {bias.device}")
+    refuse_transforms("fused_moe_kernel_launcher", A, B, bias)
     check_count("top_k", top_k)
     _check_shard(B, expert_offset, min(len(exp_start), len(exp_end)))
+    if not A.numel():
+        return
 
     routes, local = sorted_idx.flatten().long(), slice(expert_offset, expert_offset + len(B))
     positions, num_rows = torch.arange(len(routes), device=A.device), C.shape[:-1].numel()
@@ -63,12 +73,16 @@ def fused_moe_kernel_launcher(
     sources, targets = routes // top_k if reindex_a else positions, routes if reindex_c else positions
     # From positions to the rows of C. Those that write nothing meet in a spare row.
     writes = owners >= 0
-    sources = checked_ids("the rows of A that sorted_idx names", sources * writes, max(A.shape[:-1].numel(), 1), 0)
+    sources = checked_ids("the rows of A that sorted_idx names", sources * writes, A.shape[:-1].numel(), 0)
     targets = checked_ids("the rows of C that sorted_idx names", targets * writes, max(num_rows, 1), 0)
     origins = routes.new_full((num_rows + 1,), len(routes))
     origins = origins.scatter_(0, torch.where(writes, targets, num_rows), positions)[:-1]
     experts, tokens = (torch.cat([column, column.new_full((1,), -1)])[origins] for column in (owners, sources))
-    rows = expert_linear(A.flatten(0, -2), B, _cast_bias("bias", bias, A), experts, tokens)
+    # Each row of C is a token with one route, and B is its second weight, whose input comes sorted.
+    source = A.flatten(0, -2)[tokens[_order(experts, len(B))]]
+    weight = Weight(B, None if bias is None else bias.contiguous())
+    ones = A.new_ones(num_rows, 1, dtype=torch.promote_types(A.dtype, torch.float32))
+    rows = apply(source, None, weight, experts[:, None], ones, "identity", "auto", num_rows)
     C.copy_(torch.where((experts >= 0).view(*C.shape[:-1], 1), rows.view(C.shape), C))
 
 
@@ -99,19 +113,24 @@ def fused_moe(
     with torch.autocast(hidden_states.device.type, enabled=False):
         if act_func is None:
             return ops.fused_moe(hidden_states, w1, w2, experts, weights, b1=w1_bias, b2=w2_bias)
-        check_tensor("w2", w2)
-        if w2.shape[:1] != w1.shape[:1]:
-            raise ValueError(f"w2 must hold the {len(w1)} experts of w1, got shape {list(w2.shape)}")
-        routes = torch.arange(experts.numel(), device=experts.device)
-        hidden = act_func(expert_linear(hidden_states, w1, w1_bias, experts.flatten(), routes // topk))
-        check_tensor("the result of act_func", hidden)
-        if hidden.dtype != w2.dtype:
-            raise TypeError(f"act_func must return w2's {w2.dtype}, got {hidden.dtype}")
-        if hidden.shape[:1] != routes.shape:
-            raise ValueError(f"act_func must return {len(routes)} rows, got shape {list(hidden.shape)}")
-        rows = expert_linear(hidden, w2, w2_bias, experts.flatten(), routes).unflatten(0, experts.shape)
-        weights = torch.where(experts >= 0, weights.float(), 0)
-        return (rows * weights[..., None]).sum(1).to(hidden_states.dtype)
+        between = partial(_by_route, act_func, _order(experts.flatten(), len(w1)))
+        return unfused_moe(hidden_states, w1, w2, experts, weights, between, b1=w1_bias, b2=w2_bias)
+
+
+def _order(experts: Tensor, num_experts: int) -> Tensor:
+    """The route in each sorted row."""
+    return torch.where(experts < 0, num_experts, experts).argsort(stable=True)
+
+
+def _by_route(act_func: Callable[[Tensor], Tensor], order: Tensor, rows: Tensor) -> Tensor:
+    """`act_func` for sorted `rows`, which it gets in the order of the routes."""
+    hidden = act_func(torch.empty_like(rows).index_copy_(0, order, rows))
+    check_tensor("the result of act_func", hidden)
+    if hidden.dtype != rows.dtype:
+        raise TypeError(f"act_func must return w2's {rows.dtype}, got {hidden.dtype}")
+    if hidden.shape[:1] != order.shape:
+        raise ValueError(f"act_func must return {len(order)} rows, got shape {list(hidden.shape)}")
+    return hidden[order]
 
 
 @torch.no_grad()
@@ -137,8 +156,8 @@ def fused_moe_w8a8(
         raise TypeError(f"w1 is {w1.dtype} but quant_dtype is {quant_dtype}")
     for name, scales in (("input_scale", input_scale), ("w1_scale", w1_scale), ("w2_scale", w2_scale)):
         check_tensor(name, scales)
-    factors = w1, w1_scale.float(), w2, w2_scale.float()
-    return fused_moe_8bit(
+    factors = Weight(w1, scales=w1_scale.float()), Weight(w2, scales=w2_scale.float())
+    return routed_experts(
         input, *factors, experts, weights, x_scales=input_scale.float(), out_dtype=out_dtype, eps=1e-7
     )
 
@@ -153,7 +172,8 @@ def per_channel_quant(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     check_rows(x, dtype)
     if x.dim() != 2:
         raise ValueError(f"x must have 2 dimensions, got shape {list(x.shape)}")
-    values, scales = quantize_weight(x[None], Scheme(dtype, blocked=False))
+    values, _, scales, _ = quantize_weight(x[None], Scheme(dtype, blocked=False))
+    assert scales is not None
     return values[0], scales[0]
 
 

@@ -8,6 +8,7 @@ from moelab.gates.score import Cosine, ReLU, Scores, Sigmoid, Softmax, SqrtSoftp
 from moelab.gates.select import GroupLimitedTopK, TopK
 from moelab.gates.weigh import ScoreWeights
 from moelab.ops import router
+from moelab.ops.select import takes_extension
 
 _SCORES = {Softmax: "softmax", Cosine: "softmax", Sigmoid: "sigmoid", SqrtSoftplus: "sqrt_softplus"}
 
@@ -25,15 +26,26 @@ def takes_any_float(score: Any) -> bool:
     return linear and not (score.training and score.jitter)
 
 
-def route_fused(score: Any, select: Any, weigh: Any, scores: Scores, bias: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The ids and weights [T, K] that these stages give in a dropless gate, or None if they must run one by one."""
-    if not (
-        _is_plain(score, *_SCORES) and _is_plain(select, TopK, GroupLimitedTopK) and _is_plain(weigh, ScoreWeights)
-    ):
+def _obstacle(gate: Any, replays: bool) -> str | None:
+    if replays:
+        return "the gate is replaying"
+    if len(gate.capacity):
+        return "the gate has a capacity stage"
+    kinds = (gate.score, tuple(_SCORES)), (gate.select, (TopK, GroupLimitedTopK)), (gate.weigh, (ScoreWeights,))
+    if not all(_is_plain(stage, *known) for stage, known in kinds):
+        return "it does not know the gate's stages, or one is subclassed, patched or hooked"
+    constant = isinstance(gate.weigh.scale, (int, float)) and gate.weigh.scale > 0
+    return None if constant else "the weights' scale must be a positive number"
+
+
+def route_fused(gate: Any, scores: Scores, replays: bool) -> tuple[Tensor, Tensor] | None:
+    """The ids and weights [T, K] that the stages of `gate` give, or None if they must run one by one."""
+    score, weigh, bias = gate.score, gate.weigh, gate.balance_bias
+    if obstacle := _obstacle(gate, replays):
+        takes_extension("route", scores.backend, scores.logits.device, obstacle)  # so that `explain` hears of it
         return None
-    selection = select.selection(len(bias))
-    constant_scale = isinstance(weigh.scale, (int, float)) and weigh.scale > 0
-    if not (constant_scale and router.fuses(scores.logits, bias, selection, scores.backend)):
+    selection = gate.select.selection(len(bias))
+    if not router.fuses(scores.logits, bias, selection, scores.backend):
         return None
     weighing = router.Weighing(_SCORES[type(score)], bool(weigh.renormalize), weigh.scale)
     return router.route(scores.logits, bias, scores.mask, selection, weighing, scores.backend)

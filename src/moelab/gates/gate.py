@@ -186,8 +186,7 @@ class Gate(nn.Module):
 
     def _routes(self, scores: Scores, replay: Routing | Tensor | None) -> tuple[_Choice, Tensor]:
         """The choice, and its weights."""
-        fusable = replay is None and len(self.capacity) == 0
-        if fusable and (fused := route_fused(self.score, self.select, self.weigh, scores, self.balance_bias)):
+        if fused := route_fused(self, scores, replays=replay is not None):
             return _Choice(fused[0], fused[0]), fused[1]
         chosen, served, bound, skipped = self._choose(scores) if replay is None else _replayed(scores, replay)
         if self.identity_experts:  # they cost nothing, so no capacity drops them

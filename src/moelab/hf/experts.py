@@ -13,8 +13,8 @@ from transformers.integrations import moe
 from moelab.hf.activations import activation_name
 from moelab.ops import fused_moe
 from moelab.ops.backends import check_backend
+from moelab.ops.experts import unfused_moe
 from moelab.ops.operands import FLOATS
-from moelab.ops.unfused import unfused_moe
 
 NAME = "moelab"
 

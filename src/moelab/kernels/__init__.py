@@ -1,4 +1,4 @@
-"""Tensors in, tensors out. Each back end has the functions of `reference`, which documents them.
+"""Tensors in, tensors out. `interface` says what a back end offers, and `reference` documents each kernel.
 
 Kernels trust their arguments: `moelab.ops` checks them, and never passes zero routes.
 """

@@ -10,6 +10,7 @@ from torch import Tensor
 
 # name: (f(z), grad·f'(z)). Autograd is off inside a registered op, so the derivatives are spelt out.
 _FUNCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
+    "identity": (lambda z: z, lambda grad, z: grad),
     "silu": (F.silu, torch.ops.aten.silu_backward),
     "gelu": (F.gelu, torch.ops.aten.gelu_backward),
     "gelu_tanh": (partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
@@ -47,6 +48,7 @@ class Activation:
         return opening * up, torch.cat([chain(grad * up, gate), grad * opening], dim=-1)
 
 
+IDENTITY = Activation("identity", gated=False)
 ACTIVATIONS = {
     "swiglu": Activation("silu", gated=True),
     "geglu": Activation("gelu", gated=True),

@@ -27,20 +27,6 @@ SCHEMES = {
 }
 
 
-class Scales(NamedTuple):
-    """What turns the product of 8-bit rows [R, M] and weights [E, N, M] into numbers of `dtype`.
-
-    Attributes:
-        rows: contiguous [R, 1], or if blocked [R, ⌈M/128⌉].
-        weight: contiguous, as `quantize_weight` returns them.
-    """
-
-    rows: Tensor
-    weight: Tensor
-    blocked: bool
-    dtype: torch.dtype
-
-
 def count_blocks(size: int) -> int:
     return (size + BLOCK - 1) // BLOCK
 
@@ -71,23 +57,3 @@ def spread_weight(scales: Tensor, shape: torch.Size, blocked: bool, parts: int) 
 def weight_scale_shape(shape: torch.Size, blocked: bool, parts: int) -> list[int]:
     experts, rows, width = shape
     return [experts, parts * count_blocks(rows // parts), count_blocks(width)] if blocked else [experts, rows, 1]
-
-
-@torch.no_grad()
-def quantize_weight(weight: Tensor, scheme: Scheme, parts: int = 1) -> tuple[Tensor, Tensor]:
-    """The values of `weight` [E, parts·N, M], rounded half to even, and their scales.
-
-    These are [E, parts·N, 1], or if blocked [E, parts·⌈N/128⌉, ⌈M/128⌉]: no block spans the gate and up halves.
-    """
-    values = weight.new_empty(weight.shape, dtype=scheme.dtype)
-    scales = weight.new_empty(weight_scale_shape(weight.shape, scheme.blocked, parts), dtype=torch.float32)
-    for expert in range(0 if weight.is_meta else len(weight)):  # one at a time, to bound the float32 copies
-        matrix = weight[expert].float()
-        if scheme.blocked:
-            maxima = block_maxima(block_maxima(matrix).unflatten(0, (parts, -1)).mT).mT.flatten(0, 1)
-        else:
-            maxima = matrix.abs().amax(1, keepdim=True)
-        scales[expert] = scale_of(maxima, scheme.dtype)
-        ratios = matrix / spread_weight(scales[expert], matrix.shape, scheme.blocked, parts)
-        values[expert] = ratios if scheme.dtype.is_floating_point else ratios.round_()
-    return values, scales

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from moelab import __version__
-from moelab.kernels.extension import build
+from moelab.kernels.cuda import build
 from moelab.lab.devices import compute_dtype
 from moelab.lab.numerics import switches
 from moelab.lab.sources import PACKAGE, code_digest, digest

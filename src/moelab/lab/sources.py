@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from moelab.kernels.extension import build
+from moelab.kernels.cuda import build
 
 PACKAGE = Path(__file__).parents[1]
 # Read at import: a later edit is not what this process runs.

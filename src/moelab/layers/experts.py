@@ -1,6 +1,5 @@
 """The experts' parameters, and the dense layer that is one expert for every token."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -88,23 +87,16 @@ class Experts(nn.Module):
         def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
             return sparse_moe(x, experts=ids, weights=weights, block_size=block_size, **options)
 
-        return run_experts(run, x, ids, weights, None if wants_grad(*parameters.values()) else self.chunk_tokens)
+        check_chunk_tokens(self.chunk_tokens)
+        if takes_chunks(self.chunk_tokens, x) and not wants_grad(x, weights, *parameters.values()):
+            return in_chunks(run, x, ids, weights, self.chunk_tokens)
+        return run(x, ids, weights)
 
     def extra_repr(self) -> str:
         num_experts, dim, hidden_dim = self.w2.shape
         text = f"{dim=}, {hidden_dim=}, {num_experts=}, activation={self.activation!r}, backend={self.backend!r}"
         given = {name: value for name in ("block_size", "chunk_tokens") if (value := getattr(self, name)) is not None}
         return text + "".join(f", {name}={value}" for name, value in given.items())
-
-
-def run_experts(
-    run: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, ids: Tensor, weights: Tensor, chunk_tokens: int | None
-) -> Tensor:
-    """`run(x, ids, weights)`, in chunks where `fused_moe` would take them."""
-    check_chunk_tokens(chunk_tokens)
-    if takes_chunks(chunk_tokens, x) and not wants_grad(x, weights):
-        return in_chunks(run, x, ids, weights, chunk_tokens)
-    return run(x, ids, weights)
 
 
 class FeedForward(nn.Module):

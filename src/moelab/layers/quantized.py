@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from moelab.checks import check_choice, check_tensor
 from moelab.kernels.activations import find_activation
-from moelab.kernels.schemes import SCHEMES, quantize_weight
-from moelab.layers.experts import Experts, run_experts
-from moelab.ops.eight_bit import DEEPEST, fused_moe_8bit
+from moelab.kernels.schemes import SCHEMES
+from moelab.kernels.weight import Weight, quantize_weight
+from moelab.layers.experts import Experts
+from moelab.ops.experts import routed_experts
+from moelab.ops.quantize import DEEPEST
 from moelab.routing import Routing
 
 FORMAT_VERSION = 1  # raise it only together with a migration; docs/reference/formats.md describes the state
@@ -38,33 +40,19 @@ class QuantizedExperts(nn.Module):
         self.chunk_tokens = experts.chunk_tokens
         self.register_buffer("format_version", torch.tensor(FORMAT_VERSION, device=experts.w1.device))
         for name, parts in (("w1", find_activation(self.activation).parts), ("w2", 1)):
-            values, scales = quantize_weight(getattr(experts, name), SCHEMES[scheme], parts)
-            self.register_buffer(f"{name}_values", values)
-            self.register_buffer(f"{name}_scales", scales)
+            weight = quantize_weight(getattr(experts, name), SCHEMES[scheme], parts)
+            self.register_buffer(f"{name}_values", weight.values)
+            self.register_buffer(f"{name}_scales", weight.scales)
         for name, bias in (("b1", experts.b1), ("b2", experts.b2)):
             self.register_buffer(name, None if bias is None else bias.detach().clone())
         self.train(experts.training)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-            return fused_moe_8bit(
-                x,
-                self.w1_values,
-                self.w1_scales,
-                self.w2_values,
-                self.w2_scales,
-                ids,
-                weights,
-                blocked=SCHEMES[self.scheme].blocked,
-                b1=self.b1,
-                b2=self.b2,
-                activation=self.activation,
-                backend=self.backend,
-                max_routes=routing.max_routes,
-                weigh_inputs=routing.weigh_inputs,
-            )
-
-        return run_experts(run, x, routing.experts, routing.weights, self.chunk_tokens)
+        blocked = SCHEMES[self.scheme].blocked
+        w1 = Weight(self.w1_values, self.b1, self.w1_scales, blocked)
+        w2 = Weight(self.w2_values, self.b2, self.w2_scales, blocked)
+        options = self.activation, self.backend, routing.max_routes, routing.weigh_inputs, self.chunk_tokens
+        return routed_experts(x, w1, w2, routing.experts, routing.weights, *options)
 
     def extra_repr(self) -> str:
         num_experts, dim, hidden_dim = self.w2_values.shape

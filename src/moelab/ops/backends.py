@@ -1,4 +1,4 @@
-"""Which kernels serve a call. The choice is made before the call; nothing falls back after one."""
+"""Which back ends can serve on a device, and why the others cannot."""
 
 import os
 import sys
@@ -6,16 +6,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 
-from moelab.kernels import extension
-from moelab.kernels.extension import build
-from moelab.kernels.reference import indices
-from moelab.ops.plain import is_transformed, refuse_forward_mode
+from moelab.kernels.cuda import build
 
 BACKENDS = ("auto", "reference", "triton", "cuda")
 
@@ -72,22 +67,21 @@ def extension_obstacle(device: torch.device) -> str | None:
     return _too_old(device) or _load_extension()
 
 
-def uses_extension(backend: str, device: torch.device) -> bool:
-    """Whether the extension, and not torch, serves the small kernels: those of routing, counting and sorting."""
-    if is_transformed():
-        return False
-    if torch.compiler.is_compiling():
-        from moelab.ops.traced import constant_choice
-
-        return constant_choice(backend, device)
-    return choose_extension(backend, device)
+@cache
+def fp8_obstacle(device: torch.device) -> str | None:
+    """Why the GPU kernels cannot multiply FP8 there, or None if they can."""
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+        return f"FP8 needs sm_89 or newer, and {device} is sm_{capability[0]}{capability[1]}"
+    return None
 
 
-def choose_extension(backend: str, device: torch.device) -> bool:
+def extension_refusal(backend: str, device: torch.device) -> str | None:
+    """Why `backend` does not mean the extension on `device`, or None if it does. "cuda" raises instead."""
     check_backend(backend)
-    if backend == "cuda" and (obstacle := extension_obstacle(device)):
+    obstacle = extension_obstacle(device) if backend in ("auto", "cuda") else f"the back end is {backend!r}"
+    if obstacle and backend == "cuda":
         raise RuntimeError(f"backend 'cuda' cannot serve this call: {obstacle}")
-    return backend in ("auto", "cuda") and not extension_obstacle(device)
+    return obstacle
 
 
 def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -95,31 +89,29 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
     check_backend(backend)
     if backend == "reference" or (backend == "auto" and (device.type != "cuda" or triton_obstacle(device, dtype))):
         return "reference"
-    chosen = "cuda" if choose_extension(backend, device) else "triton"
+    chosen = "triton" if extension_refusal(backend, device) else "cuda"
     if backend != "auto" and (obstacle := triton_obstacle(device, dtype)):
         raise RuntimeError(f"backend {backend!r} cannot serve this call: {obstacle}")
     return chosen
+
+
+def faster_than(chosen: str, backend: str, device: torch.device, dtype: torch.dtype) -> tuple[tuple[str, str], ...]:
+    """The back ends that `resolve_backend` passed over for `chosen`, and why."""
+    if chosen != "reference":
+        return (("cuda", refusal),) if (refusal := extension_refusal(backend, device)) else ()
+    obstacle = (
+        triton_obstacle(device, dtype)
+        if device.type == "cuda"
+        else f"the tensors are on {device}, not on an NVIDIA GPU"
+    )
+    reason = obstacle if obstacle and backend == "auto" else f"the back end is {backend!r}"
+    return ("cuda", reason), ("triton", reason)
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 on a GPU that multiplies it in hardware; float32 elsewhere."""
     fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
     return torch.bfloat16 if fast else torch.float32
-
-
-def load_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
-    refuse_forward_mode()
-    return _import_kernels(resolve_backend(backend, device, dtype))
-
-
-@cache
-def _import_kernels(backend: str) -> ModuleType:
-    return import_module(f"moelab.kernels.{backend}")
-
-
-def index_kernels(backend: str, device: torch.device) -> ModuleType:
-    """The kernels of `reference.indices`."""
-    return extension if uses_extension(backend, device) else indices
 
 
 def running_on(device: torch.device) -> AbstractContextManager[None]:

@@ -96,6 +96,29 @@ def check_shapes(
     return given
 
 
+def check_halves(
+    x: Tensor, w1: Tensor, w2: Tensor, experts: Tensor, weights: Tensor, b1: Tensor | None, b2: Tensor | None
+) -> None:
+    """As `check_shapes` and `check_kinds`, for any activation."""
+    named = {"x": x, "w1": w1, "w2": w2, "experts": experts, "weights": weights, "b1": b1, "b2": b2}
+    given = {name: tensor for name, tensor in named.items() if tensor is not None}
+    for name, tensor in given.items():
+        check_tensor(name, tensor)
+    check_kinds(given)
+    if not (
+        (x.dim(), w1.dim(), w2.dim(), experts.dim()) == (2, 3, 3, 2)
+        and min(*w1.shape, *w2.shape) > 0
+        and (w1.shape[0], w1.shape[2], experts.shape[0]) == (w2.shape[0], x.shape[1], x.shape[0])
+        and weights.shape == experts.shape
+        and all(bias is None or bias.shape == weight.shape[:2] for weight, bias in ((w1, b1), (w2, b2)))
+    ):
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in given.items())
+        raise ValueError(
+            "expected x [T, D], w1 [E, N, D], w2 [E, O, I], experts and weights [T, K], b1 [E, N] and b2 [E, O], "
+            f"got {shapes}"
+        )
+
+
 def check_routes(experts: Tensor) -> None:
     """An exported program takes any number of tokens, so there it is the operator that asks, on each call."""
     if not torch.compiler.is_exporting() and experts.numel() > MAX_ROWS:

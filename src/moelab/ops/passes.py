@@ -1,181 +1,129 @@
-"""The forward and backward passes of `fused_moe`, registered as torch operators.
+"""The experts' forward and backward passes, written once for every back end and format.
 
-Between the two only the inputs and the pre-activation are kept. The backward pass sorts the routes
-again, which costs microseconds, and repeats no matrix product. Plain calls go round the operators:
-forward to save the host's time, and backward to free the pre-activation, which as an operator's
-argument would live until the operator returns.
+Forward is: plan, product with w1 and activation, product with w2, combine. Either weight may be missing, and then
+that half is left out: without w2 the result is the sorted rows, and without w1 the input is.
+
+Between the passes only the inputs and the pre-activation are kept. The backward pass sorts the routes again, which
+costs microseconds, and repeats no matrix product.
 """
 
+from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Never
 
 import torch
 from torch import Tensor
 
-from moelab.kernels.activations import ACTIVATIONS
-from moelab.ops import twins
-from moelab.ops.backends import load_kernels, running_on
+from moelab.kernels.activations import IDENTITY, Activation
+from moelab.kernels.interface import Kernels, Product
+from moelab.kernels.weight import Rows, Weight
+from moelab.ops.backends import resolve_backend
 from moelab.ops.ids import checked_ids
-from moelab.ops.operands import check_routes
-from moelab.ops.plain import is_plain, is_watched, register_autograd
-
-_INPUTS = ("x", "w1", "w2", "experts", "weights", "b1", "b2")
+from moelab.ops.select import choose, choose_decode
+from moelab.routing import Plan
 
 
-def compute_output(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    b1: Tensor | None,
-    b2: Tensor | None,
-    activation: str,
-    backend: str,
-    num_rows: int,
-    keep: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The output [T, O] and, with `keep`, the pre-activation's `num_rows` rows."""
-    device = x.device
-    kernels = load_kernels(backend, device, x.dtype)
-    if num_rows == 0:
-        checked_ids("expert ids", experts, w1.shape[0])
-        return x.new_zeros(x.shape[0], w2.shape[1]), x.new_empty(0, w1.shape[1]) if keep else None
-    decodes = not keep and num_rows == experts.numel()
-    if decodes and (y := kernels.decode(x, w1, w2, experts, weights, b1, b2, ACTIVATIONS[activation])) is not None:
-        return y, None
-    with running_on(device):
-        plan = kernels.make_plan(experts, w1.shape[0], num_rows)
-        hidden, pre = kernels.up_project(x, w1, b1, plan, ACTIVATIONS[activation], keep=keep)
-        rows = kernels.matmul(hidden, w2, b2, plan)
-        del hidden
-        return kernels.combine(rows, weights, plan), pre
+class Call(NamedTuple):
+    """What a pass needs besides tensors. `dtype` is that of its results, and `eps` that of `quantize_rows`."""
+
+    activation: Activation
+    backend: str
+    num_rows: int
+    dtype: torch.dtype
+    eps: float = 0.0
+
+    def product(self, weight: Weight, activation: Activation = IDENTITY) -> Product:
+        return Product.of(weight, self.dtype, self.num_rows, activation)
+
+    def kernels(self, weight: Weight, activation: Activation = IDENTITY) -> Kernels[Any, Never]:
+        return choose(self.backend, self.product(weight, activation))
+
+    def factor(self, product: Product, rows: Tensor) -> Rows:
+        """`rows` in the format that `product` takes."""
+        if product.scheme is None:
+            return Rows(rows)
+        return choose(self.backend, product).quantize_rows(rows, product.scheme, self.eps)
 
 
-def twin(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    b1: Tensor | None,
-    b2: Tensor | None,
-    activation: str,
-    num_rows: int,
-) -> Tensor:
-    hidden = ACTIVATIONS[activation](twins.to_rows(x, w1, b1, experts, num_rows))
-    return twins.to_tokens(hidden, w2, b2, weights, experts, num_rows)
-
-
-@torch.library.custom_op("moelab::fused_moe", mutates_args=())
 def forward(
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    b1: Tensor | None,
-    b2: Tensor | None,
-    activation: str,
-    backend: str,
-    num_rows: int,
-    keep: bool,
-) -> tuple[Tensor, Tensor]:
-    """`compute_output`, with a pre-activation of no rows in place of None."""
-    check_routes(experts)
-    y, pre = compute_output(x, w1, w2, experts, weights, b1, b2, activation, backend, num_rows, keep)
-    return y, x.new_empty(0, w1.shape[1]) if pre is None else pre
+    call: Call, x: Rows, w1: Weight | None, w2: Weight | None, experts: Tensor, weights: Tensor, keep: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The output and, with `keep`, the pre-activation's rows."""
+    present = [weight for weight in (w1, w2) if weight]
+    up, down = call.product(present[0], call.activation), call.product(present[-1])
+    if call.num_rows == 0:
+        resolve_backend(call.backend, up.device, call.dtype)
+        checked_ids("expert ids", experts, up.shape[0])
+        y = x.values.new_zeros(experts.shape[0] if w2 else 0, down.shape[1], dtype=call.dtype)
+        return y, y.new_empty(0, up.shape[1]) if keep else None
+    x = call.factor(up, _aligned(x.values)) if x.scales is None else Rows(_aligned(x.values), x.scales)
+    whole = w1 and w2 and not keep and call.num_rows == experts.numel()
+    if whole and (decode := choose_decode(call.backend, up, down, experts.shape[0])):
+        return decode(x, w1, w2, experts, weights, partial(call.factor, down)), None
+
+    kernels, pre = choose(call.backend, up), None
+    plan = kernels.make_plan(experts, up.shape[0], call.num_rows)
+    if w1:
+        rows, pre = kernels.matmul(x, w1, plan, gather=True, keep=keep)
+        if not w2:
+            return _zero_spare(rows, plan), None
+        x = call.factor(down, rows)
+        del rows
+    kernels = choose(call.backend, down)
+    rows, _ = kernels.matmul(x, present[-1], plan)
+    del x
+    return kernels.combine(rows, weights, plan), pre
 
 
-@forward.register_fake
-def _(x: Tensor, w1: Tensor, w2: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    num_rows, keep = rest[-2:]
-    return x.new_empty(x.shape[0], w2.shape[1]), x.new_empty(num_rows if keep else 0, w1.shape[1])
+def backward(call: Call, dy: Tensor, saved: dict[str, Any], wanted: Collection[str]) -> dict[str, Tensor]:
+    """The `wanted` gradients, by the names of `fused_moe`'s arguments. The others' kernels do not run.
 
-
-def _compute_grads(dy: Tensor, saved: list[Any], activation: str, backend: str, needed: list[bool]) -> list[Tensor]:
-    """The gradients of the inputs marked in `needed`, in order. The others' kernels do not run.
-
-    `saved` is the pre-activation and the inputs. It is emptied, so that the caller does not keep the former alive.
+    `saved` has those arguments and "pre", which is taken out, so that it is freed before any weight gradient is made.
     """
-    pre, x, w1, w2, experts, weights, b1, b2 = saved
-    saved.clear()
-    if pre.shape[0] == 0:
-        return [like.zero_() for like in _unwritten(dy, pre, x, w1, w2, experts, weights, b1, b2, needed)]
-    kernels = load_kernels(backend, x.device, x.dtype)
-    wanted = [name for name, need in zip(_INPUTS, needed, strict=True) if need]
-    grads = {}
-    with running_on(x.device):
-        plan = kernels.make_plan(experts, w1.shape[0], pre.shape[0])
-        if wanted != ["b2"]:
-            d_pre, grads["weights"], weighted = kernels.activation_grad(
-                dy, w2, pre, weights, plan, ACTIVATIONS[activation], keep="w2" in wanted
-            )
-            del pre
-            if "w2" in wanted:
-                grads["w2"] = kernels.weight_grad(dy, weighted, plan, gather_left=True)
-            del weighted
+    x, w1, w2, b1, b2, weights = (saved[name] for name in ("x", "w1", "w2", "b1", "b2", "weights"))
+    x, dy, last = _aligned(x), _aligned(dy), w1 if w2 is None else w2
+    kernels = call.kernels(Weight(last.mT), call.activation)
+    plan = kernels.make_plan(saved["experts"], last.shape[0], call.num_rows)
+    grads, d_pre = {}, dy
+
+    if w2 is not None and {*wanted} != {"b2"}:
+        d_pre, grads["weights"], weighted = kernels.activation_grad(
+            dy, w2, x if w1 is None else _aligned(saved.pop("pre")), weights, plan, keep="w2" in wanted
+        )
+        if weighted is not None:
+            grads["w2"] = kernels.weight_grad(dy, weighted, plan, gather_left=True)
+        del weighted
+
+    if w1 is None:
         if "x" in wanted:
-            grads["x"] = kernels.combine(kernels.matmul(d_pre, w1.mT, None, plan), None, plan)
+            grads["x"] = _zero_spare(d_pre, plan)
+    else:
+        kernels = call.kernels(back := Weight(w1.mT))
+        if "x" in wanted:
+            grads["x"] = kernels.combine(kernels.matmul(Rows(d_pre), back, plan)[0], None, plan)
         if "w1" in wanted:
             grads["w1"] = kernels.weight_grad(d_pre, x, plan, gather_left=False)
-        # A bias is a weight whose input is always 1, so the same kernels serve.
-        if "b1" in wanted:
-            grads["b1"] = kernels.weight_grad(d_pre, x.new_ones(x.shape[0], 1), plan, gather_left=False)[..., 0]
+
+    # A bias is a weight whose input is always 1, so the same kernels serve.
+    if "b1" in wanted:
+        ones = x.new_ones(x.shape[0], 1)
+        grads["b1"] = call.kernels(Weight(b1[:, None])).weight_grad(d_pre, ones, plan, gather_left=False)[..., 0]
+    if b2 is not None:
+        kernels = call.kernels(back := Weight(b2[:, None]))
         if "b2" in wanted:
             scales = weights.view(-1, 1).index_select(0, plan.routes).to(dy.dtype)
             grads["b2"] = kernels.weight_grad(dy, scales, plan, gather_left=True)[..., 0]
-        if "weights" in wanted and b2 is not None:
-            dots = kernels.matmul(dy, b2[:, None], None, plan, gather=True)[:, 0]
+        if "weights" in wanted:
+            dots = kernels.matmul(Rows(dy), back, plan, gather=True)[0][:, 0]
             grads["weights"] += torch.where(plan.rows >= 0, dots[plan.rows], 0)
-    return [grads[name] for name in wanted]
+    return grads
 
 
-@torch.library.custom_op("moelab::fused_moe_backward", mutates_args=())
-def backward(
-    dy: Tensor,
-    pre: Tensor,
-    x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    b1: Tensor | None,
-    b2: Tensor | None,
-    activation: str,
-    backend: str,
-    needed: list[bool],
-) -> list[Tensor]:
-    return _compute_grads(dy, [pre, x, w1, w2, experts, weights, b1, b2], activation, backend, needed)
+def _aligned(rows: Tensor) -> Tensor:
+    """A copy costs less than slower kernels would, and keeps the rows' address out of the choice."""
+    return rows if rows.data_ptr() % 16 == 0 else rows.clone()
 
 
-@backward.register_fake
-def _unwritten(dy: Tensor, pre: Tensor, *rest: Any) -> list[Tensor]:
-    inputs, needed = rest[: len(_INPUTS)], rest[-1]
-    return [tensor.new_empty(tensor.shape) for tensor, need in zip(inputs, needed, strict=True) if need]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.activation, ctx.backend, _, _ = inputs
-    ctx.save_for_backward(output[1], *tensors)
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # or autograd would fill a whole pre-activation with zeros
-
-
-def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if dy is None:
-        return (None,) * len(ctx.needs_input_grad)
-    needed = list(ctx.needs_input_grad[: len(_INPUTS)])
-    dy, saved = dy.contiguous(), list(ctx.saved_tensors)
-    if is_watched(dy):
-        visible = partial(twin, activation=ctx.activation, num_rows=saved[0].shape[0])
-        grads = iter(twins.grads(visible, saved[1:], needed, dy))
-    elif is_plain(dy, *saved):
-        ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-        grads = iter(_compute_grads(dy, saved, ctx.activation, ctx.backend, needed))
-    else:
-        grads = iter(backward(dy, *saved, ctx.activation, ctx.backend, needed))
-    return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
-
-
-plain_forward = register_autograd(forward, compute_output, _save, _differentiate)
+def _zero_spare(rows: Tensor, plan: Plan) -> Tensor:
+    """No kernel writes the rows of empty slots, and a NaN there would reach the gradient of an activation's weights."""
+    return rows.masked_fill_((torch.arange(rows.shape[0], device=rows.device) >= plan.offsets[-1])[:, None], 0)

@@ -1,8 +1,6 @@
 """When a call may go straight to its kernels. A registered operator costs the host more than their launches do."""
 
-from collections.abc import Callable
 from types import NoneType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,18 +51,3 @@ def refuse_forward_mode() -> None:
     """For the inside of operators, which an exported program calls directly, and whose tangent would be 0."""
     if forward_ad._current_level >= 0:
         raise NotImplementedError("moelab's kernels cannot be differentiated in forward mode; an eager MoE layer can")
-
-
-def register_autograd(
-    operator: Any, function: Callable[..., Any], save: Callable[..., None], differentiate: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Give `operator` its gradient. Returns its `function` with the same gradient, for plain calls."""
-    operator.register_autograd(differentiate, setup_context=save)
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        save(ctx, inputs, output := function(*inputs))
-        return output
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
-    made: Any = type(function.__name__, (torch.autograd.Function,), methods)
-    return made.apply

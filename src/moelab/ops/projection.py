@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moelab.ops.backends import running_on
-from moelab.ops.plain import is_plain, is_transformed, is_watched, refuse_forward_mode, register_autograd, wants_grad
+from moelab.ops.plain import is_plain, is_transformed, is_watched, refuse_forward_mode, wants_grad
 
 _MANY_TOKENS = 1024  # for fewer, splitting an fp32 weight takes longer than an fp32 product
 _LONGEST_SUM = 4096  # tensor cores truncate as they add, and over more tokens an fp32 gradient would show it
@@ -26,7 +26,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dtype == dtype or not _operator_serves(x, weight):
         return F.linear(x.to(dtype), weight.to(dtype), bias)
     weight = weight if weight.dtype == x.dtype else weight.float()
-    call: Any = (_plain_forward if wants_grad(x, weight) else _logits) if is_plain(x, weight) else _forward
+    call: Any = (_Direct.apply if wants_grad(x, weight) else _logits) if is_plain(x, weight) else _forward
     return call(x, weight) if bias is None else call(x, weight) + bias
 
 
@@ -133,4 +133,15 @@ def _differentiate(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
 
 
-_plain_forward = register_autograd(_forward, _logits, _save, _differentiate)
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+class _Direct(torch.autograd.Function):
+    """The operator without torch's dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _logits(x, weight)
+
+    backward = staticmethod(_differentiate)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moelab.kernels import extension
-from moelab.kernels.reference import assignment, balancing, router
-from moelab.ops.backends import index_kernels, uses_extension
+from moelab.kernels.cuda import routing
+from moelab.kernels.reference import assignment, balancing, indices, router
 from moelab.ops.plain import is_watched
+from moelab.ops.select import choose_routing, takes_extension
 
 
 class Selection(NamedTuple):
@@ -27,18 +27,21 @@ class Weighing(NamedTuple):
     scale: float = 1.0
 
 
-def _serves(backend: str, like: Tensor, num_experts: int) -> bool:
-    return uses_extension(backend, like.device) and num_experts <= extension.MAX_EXPERTS
+def _obstacle(values: Tensor, num_experts: int) -> str | None:
+    return routing.too_many(num_experts) or (None if values.dtype == torch.float32 else "it takes only float32 scores")
 
 
-def fuses(logits: Tensor, bias: Tensor | None, selection: Selection, backend: str) -> bool:
+def fuses(logits: Tensor, bias: Tensor | None, selection: Selection, backend: str, step: str = "route") -> bool:
     """Whether `route` is one launch."""
-    if not _serves(backend, logits, logits.shape[1]) or logits.dtype != torch.float32 or selection.group_k > 2:
-        return False
+    obstacle = _obstacle(logits, logits.shape[1])
+    if selection.group_k > 2:
+        obstacle = "it ranks a group by its best one or two"
     # A stage of the user's may pass a bias of its own, which torch would broadcast, promote or refuse.
-    return bias is None or (
+    if bias is not None and not (
         bias.dtype == logits.dtype and bias.device == logits.device and bias.shape == logits.shape[1:]
-    )
+    ):
+        obstacle = "the bias must be float32 [E], on the device of the scores"
+    return takes_extension(step, backend, logits.device, obstacle)
 
 
 def route(
@@ -50,7 +53,7 @@ def route(
     if torch.is_grad_enabled() and logits.requires_grad:
         experts, weights = _Route.apply(logits, bias, mask, selection, weighing)
         return experts.clone(), weights.clone()  # the caller may edit them, and the backward pass reads them
-    return extension.route(logits, bias, mask, *selection, *weighing)
+    return routing.route(logits, bias, mask, *selection, *weighing)
 
 
 class _Route(torch.autograd.Function):
@@ -58,7 +61,7 @@ class _Route(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, bias: Tensor | None, mask: Tensor | None, selection: Selection, weighing: Weighing
     ) -> tuple[Tensor, Tensor]:
-        experts, weights = extension.route(logits, bias, mask, *selection, *weighing)
+        experts, weights = routing.route(logits, bias, mask, *selection, *weighing)
         ctx.save_for_backward(logits, experts, weights)
         ctx.mark_non_differentiable(experts)
         ctx.weighing = weighing
@@ -66,40 +69,41 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, d_weights: Tensor) -> tuple[Tensor | None, ...]:
-        kernels = router if is_watched(d_weights) else extension  # autograd can see through the twin
+        kernels = router if is_watched(d_weights) else routing  # autograd can see through the twin
         return kernels.route_grad(d_weights, *ctx.saved_tensors, *ctx.weighing), None, None, None, None
 
 
 def select(values: Tensor, bias: Tensor | None, selection: Selection, backend: str) -> Tensor:
     """The ids [T, K] of `route`, for `values` [T, E] that are scores already."""
     values = values.detach()
-    if fuses(values, bias, selection, backend):
-        return extension.route(values, None if bias is None else bias.detach(), None, *selection, *Weighing())[0]
+    if fuses(values, bias, selection, backend, "select"):
+        return routing.route(values, None if bias is None else bias.detach(), None, *selection, *Weighing())[0]
     return router.select(values if bias is None else values + bias, *selection[:4])
 
 
 def count(ids: Tensor, num_experts: int, backend: str) -> Tensor:
     """How many of `ids` [N], or of each row of `ids` [B, N], name each expert: int64 [E] or [B, E]."""
-    counts = index_kernels(backend, ids.device).histogram(ids[None] if ids.dim() == 1 else ids, num_experts).long()
+    histogram = choose_routing(indices.histogram, backend, ids.device)
+    counts = histogram(ids[None] if ids.dim() == 1 else ids, num_experts).long()
     return counts[0] if ids.dim() == 1 else counts
 
 
 def prune(ids: Tensor, limits: Tensor, order: Tensor | None, backend: str) -> Tensor:
-    return (extension if _serves(backend, ids, limits.shape[0]) else balancing).prune(ids, limits, order)
+    return choose_routing(balancing.prune, backend, ids.device, routing.too_many(limits.shape[0]))(ids, limits, order)
 
 
 def swipe(
     ids: Tensor, room: Tensor, lower: Tensor, total: Tensor, experts_each: int, local_expert: int, backend: str
 ) -> tuple[Tensor, Tensor]:
-    kernels = extension if _serves(backend, ids, len(room)) else balancing
-    return kernels.swipe(ids, room, lower, total, experts_each, local_expert)
+    kernel = choose_routing(balancing.swipe, backend, ids.device, routing.too_many(len(room)))
+    return kernel(ids, room, lower, total, experts_each, local_expert)
 
 
 def prices(gains: Tensor, shares: Tensor, rounds: int, backend: str) -> Tensor:
-    fused = _serves(backend, gains, gains.shape[0]) and gains.dtype == torch.float32
-    return (extension if fused else assignment).prices(gains, shares, rounds)
+    kernel = choose_routing(assignment.prices, backend, gains.device, _obstacle(gains, gains.shape[0]))
+    return kernel(gains, shares, rounds)
 
 
 def auction(gains: Tensor, real: Tensor, limit: Tensor, rounds: int, backend: str) -> Tensor:
-    fused = _serves(backend, gains, gains.shape[1]) and gains.dtype == torch.float32
-    return (extension if fused else assignment).auction(gains, real, limit, rounds)
+    kernel = choose_routing(assignment.auction, backend, gains.device, _obstacle(gains, gains.shape[1]))
+    return kernel(gains, real, limit, rounds)

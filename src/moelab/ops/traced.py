@@ -2,13 +2,13 @@
 
 import torch
 
-from moelab.ops import backends
+from moelab.ops.backends import extension_refusal
 
 
 @torch.compiler.assume_constant_result
-def constant_choice(backend: str, device: torch.device) -> bool:
+def has_extension(backend: str, device: torch.device) -> bool:
     """An exported program would lose the router's backward pass, and must run where nothing is built.
 
     That is asked here, outside the trace, because inside one torch 2.11 always claims to be exporting.
     """
-    return not torch.compiler.is_exporting() and backends.choose_extension(backend, device)
+    return not torch.compiler.is_exporting() and not extension_refusal(backend, device)

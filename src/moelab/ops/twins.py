@@ -11,23 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelab.kernels.activations import Activation
 from moelab.ops.ids import checked_ids
 
 
-def to_rows(x: Tensor, weight: Tensor, bias: Tensor | None, experts: Tensor, num_rows: int | None = None) -> Tensor:
-    """Tokens [T, D] to rows [T·K, N] in the order of `Plan`. Those of empty slots, and from `num_rows` on, are zero."""
-    routes, offsets = _sort(experts, weight.shape[0], num_rows)
-    return _product(x[routes // experts.shape[1]], weight, bias, offsets)
-
-
-def to_tokens(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, weights: Tensor, experts: Tensor, num_rows: int | None = None
+def forward(
+    x: Tensor,
+    w1: Tensor | None,
+    w2: Tensor | None,
+    experts: Tensor,
+    weights: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    activation: Activation,
+    num_rows: int,
 ) -> Tensor:
-    """Rows [T·K, I] to the tokens' weighted sums [T, O]."""
-    routes, offsets = _sort(experts, weight.shape[0], num_rows)
+    """`passes.forward`. The rows of empty slots, and those from `num_rows` on, are zero."""
+    either = w2 if w1 is None else w1
+    assert either is not None
+    routes, offsets = _sort(experts, either.shape[0], num_rows)
+    rows = x if w1 is None else activation(_product(x[routes // experts.shape[1]], w1, b1, offsets))
+    if w2 is None:
+        return rows
     places = routes.argsort().view(experts.shape)
     weights = torch.where(places < offsets[-1], weights, 0)
-    return (_product(rows, weight, bias, offsets)[places] * weights[..., None]).sum(1).to(rows.dtype)
+    return (_product(rows, w2, b2, offsets)[places] * weights[..., None]).sum(1).to(rows.dtype)
 
 
 def grads(
@@ -42,7 +50,7 @@ def grads(
     return torch.autograd.grad(output, wanted, grad, create_graph=torch.is_grad_enabled())
 
 
-def _sort(experts: Tensor, num_experts: int, num_rows: int | None) -> tuple[Tensor, Tensor]:
+def _sort(experts: Tensor, num_experts: int, num_rows: int) -> tuple[Tensor, Tensor]:
     """The `routes` and `offsets` of a `Plan`."""
     ids = checked_ids("expert ids", experts, num_experts).flatten().long()
     keys, routes = torch.where(ids < 0, num_experts, ids).sort(stable=True)

@@ -1,5 +1,6 @@
 """MegaBlocks' operations on counts and ids."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,17 +8,20 @@ from torch import Tensor
 
 from moelab.checks import check_count
 from moelab.compat.megablocks._arguments import INTEGERS, as_ends, check_kind, narrowed
-from moelab.ops.backends import index_kernels, running_on
+from moelab.kernels.reference import indices
+from moelab.ops.backends import running_on
 from moelab.ops.operands import FLOATS
 from moelab.ops.plain import refuse_transforms
+from moelab.ops.select import choose_routing
+from moelab.routing import Topology
 
 _INT16_VALUES = 2**15  # from 0 on
 _INT32_MAX = 2**31 - 1
 
 
-def _run(kernel: str, first: Tensor, *rest: Any) -> Any:
+def _run(twin: Callable[..., Any], first: Tensor, *rest: Any) -> Any:
     with running_on(first.device):
-        return getattr(index_kernels("auto", first.device), kernel)(first.contiguous(), *rest)
+        return choose_routing(twin, "auto", first.device)(first.contiguous(), *rest)
 
 
 def histogram(x: Tensor, max_val: int) -> Tensor:
@@ -27,7 +31,7 @@ def histogram(x: Tensor, max_val: int) -> Tensor:
     check_count("the length of x", x.shape[-1], 0, _INT32_MAX)
     if x.numel() == 0:
         return x.new_zeros(*x.shape[:-1], max_val, dtype=torch.int32)
-    return _run("histogram", torch.atleast_2d(x), max_val).view(*x.shape[:-1], max_val)
+    return _run(indices.histogram, torch.atleast_2d(x), max_val).view(*x.shape[:-1], max_val)
 
 
 def round_up(x: Tensor, value: int) -> Tensor:
@@ -43,7 +47,7 @@ def _cumsum(x: Tensor, dim: int, exclusive: bool) -> Tensor:
         raise ValueError(f"dim must be 1 for a matrix, got {dim!r}")
     if x.numel() == 0:
         return torch.empty_like(x)
-    sums = narrowed("the running sum", _run("scan", torch.atleast_2d(x).long(), exclusive), x.dtype)
+    sums = narrowed("the running sum", _run(indices.scan, torch.atleast_2d(x).long(), exclusive), x.dtype)
     return sums.squeeze() if x.dim() == 1 else sums
 
 
@@ -66,7 +70,7 @@ def sort(x: Tensor, end_bit: int | None = None) -> tuple[Tensor, Tensor]:
         raise OverflowError(f"sort takes at most {limit} values of {x.dtype}, or the permutation wraps; got {len(x)}")
     if len(x) == 0 or bits == 0:
         return x.clone(), torch.arange(len(x), device=x.device).to(x.dtype)
-    values, order = _run("sort", x, bits)
+    values, order = _run(indices.sort, x, bits)
     return values, order.to(x.dtype)
 
 
@@ -83,20 +87,20 @@ def topology(padded_bins: Tensor, block_size: int, output_block_rows: int, outpu
         )
     if output_block_rows == 0:
         return ends.new_empty(0, dtype=torch.int16)
-    return _run("topology", ends, block_size, output_block_rows, output_block_columns).columns.short()
+    return Topology(*_run(indices.topology, ends, block_size, output_block_rows, output_block_columns)).columns.short()
 
 
 class _Replicate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ends: Tensor, width: int) -> Tensor:
         ctx.save_for_backward(ends)
-        return _run("replicate", x, ends, width) if len(x) and width else x.new_empty(len(x), width)
+        return _run(indices.replicate, x, ends, width) if len(x) and width else x.new_empty(len(x), width)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (ends,) = ctx.saved_tensors
-        return _run("sum_bins", grad, ends) if grad.numel() else grad.new_zeros(len(grad), len(ends)), None, None
+        return _run(indices.sum_bins, grad, ends) if grad.numel() else grad.new_zeros(len(grad), len(ends)), None, None
 
 
 def replicate(x: Tensor, bins: Tensor, num_outputs: int) -> Tensor:

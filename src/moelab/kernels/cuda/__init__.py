@@ -1,18 +1,8 @@
-"""The extension's kernels wherever they suit the operands, and Triton's for the rest."""
+"""The CUDA extension. `build` compiles csrc/, and `gemm`, `routing` and `exchange` are its folders of those names.
 
-from moelab.kernels.cuda.dispatch import combine, make_plan
-from moelab.kernels.cuda.experts import activation_grad, matmul, up_project, weight_grad
-from moelab.kernels.cuda.few_tokens import decode
-from moelab.kernels.triton import quantize_rows, sparse
+Importing this needs no compiler. On CUDA tensors the operators work once `build.load` has succeeded.
+"""
 
-__all__ = [
-    "activation_grad",
-    "combine",
-    "decode",
-    "make_plan",
-    "matmul",
-    "quantize_rows",
-    "sparse",
-    "up_project",
-    "weight_grad",
-]
+from moelab.kernels.cuda.offers import offer, offer_decode
+
+__all__ = ["offer", "offer_decode"]

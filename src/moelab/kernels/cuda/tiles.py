@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from moelab.kernels.interface import Product
+
 
 class Schedule(NamedTuple):
     cluster: int  # blocks that share each load of the weights
@@ -11,6 +13,16 @@ class Schedule(NamedTuple):
 class Tile(NamedTuple):
     narrow: bool  # 128 columns by up to 48 rows, and not 256 by up to 144
     schedule: Schedule
+    copies_tokens: bool = False  # into sorted order first, in place of gathering them
+
+    @property
+    def label(self) -> str:
+        extras = {
+            "clustered": self.schedule.cluster > 1,
+            "ticketed": self.schedule.ticketed,
+            "copied": self.copies_tokens,
+        }
+        return ", ".join(["48 × 128" if self.narrow else "144 × 256", *filter(extras.get, extras)])
 
 
 # By the largest mean load of an expert. No call has more routes than the last.
@@ -25,13 +37,11 @@ _STREAMED_LOAD = 4  # an even load of 8 would still pay, but a busy expert's wei
 _MOST_SLOTS, _MOST_ROUTES = 64, 1024  # of decode.cu and stream.cu
 
 
-def choose(num_rows: int, num_experts: int) -> Tile:
-    return next(tile for load, tile in TABLE.items() if num_rows <= load * num_experts)
-
-
-def copies_tokens(num_rows: int, num_experts: int, width: int) -> bool:
+def choose(product: Product) -> Tile:
     """Gathering slows a product by some 5%, which is more than a sorted copy costs if the product is wide."""
-    return width >= 8192 and num_rows >= 512 * num_experts
+    num_experts, width, _ = product.shape
+    tile = next(tile for load, tile in TABLE.items() if product.num_rows <= load * num_experts)
+    return tile._replace(copies_tokens=not product.scheme and width >= 8192 and product.num_rows >= 512 * num_experts)
 
 
 def decoding_method(tokens: int, top_k: int, num_experts: int) -> Literal["by route", "by expert"] | None:

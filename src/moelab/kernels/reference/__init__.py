@@ -1,19 +1,18 @@
 """Every kernel in plain torch. The loops read the plan on the host, so a GPU waits for them."""
 
-from moelab.kernels.reference import sparse
-from moelab.kernels.reference.dispatch import combine, make_plan
-from moelab.kernels.reference.experts import activation_grad, matmul, up_project, weight_grad
-from moelab.kernels.reference.few_tokens import decode
-from moelab.kernels.reference.quantize import quantize_rows
+from functools import partial
 
-__all__ = [
-    "activation_grad",
-    "combine",
-    "decode",
-    "make_plan",
-    "matmul",
-    "quantize_rows",
-    "sparse",
-    "up_project",
-    "weight_grad",
-]
+from moelab.kernels.interface import Kernels, Product
+from moelab.kernels.reference import gemm, plan, quantize
+from moelab.routing import Plan
+
+
+def offer(product: Product) -> Kernels[Plan, str]:
+    return Kernels(
+        plan.make_plan,
+        quantize.quantize_rows,
+        partial(gemm.matmul, product),
+        gemm.combine,
+        partial(gemm.activation_grad, product),
+        gemm.weight_grad,
+    )

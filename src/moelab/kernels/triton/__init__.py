@@ -4,22 +4,18 @@ Nothing here reads a device value on the host or adds atomically. No kernel is s
 token count, and every element offset is widened to 64 bits before it is multiplied.
 """
 
-from moelab.kernels.reference.few_tokens import decode
-from moelab.kernels.triton import sparse
-from moelab.kernels.triton.combine import combine
-from moelab.kernels.triton.plan import make_plan
-from moelab.kernels.triton.quantize import quantize_rows
-from moelab.kernels.triton.row_matmul import activation_grad, matmul, up_project
-from moelab.kernels.triton.weight_grad import weight_grad
+from functools import partial
 
-__all__ = [
-    "activation_grad",
-    "combine",
-    "decode",
-    "make_plan",
-    "matmul",
-    "quantize_rows",
-    "sparse",
-    "up_project",
-    "weight_grad",
-]
+from moelab.kernels.interface import BlockedPlan, Kernels, Product
+from moelab.kernels.triton import combine, matmul, plan, quantize, tiles, weight_grad
+
+
+def offer(product: Product) -> Kernels[BlockedPlan, str]:
+    return Kernels(
+        plan.make_plan,
+        quantize.quantize_rows,
+        partial(matmul.matmul, product, tile=tiles.choose("matmul", product)),
+        combine.combine,
+        partial(matmul.activation_grad, product, tile=tiles.choose("activation_grad", product)),
+        partial(weight_grad.weight_grad, tile=tiles.choose("weight_grad", product)),
+    )

@@ -9,7 +9,10 @@ import triton.language as tl
 @triton.jit
 def activate(z: tl.tensor, FUNCTION: tl.constexpr) -> "Any":
     """f(z) and f'(z). A NaN stays a NaN."""
-    if FUNCTION == "silu":
+    if FUNCTION == "identity":
+        value = z
+        slope = tl.full(z.shape, 1.0, tl.float32)
+    elif FUNCTION == "silu":
         sigmoid = tl.sigmoid(z)
         value = z * sigmoid
         slope = sigmoid + value * (1 - sigmoid)

@@ -1,32 +1,15 @@
 """A counting sort of the routes, and the list of row blocks that the matrix kernels walk."""
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from moelab.kernels.interface import BlockedPlan, block_height
 from moelab.kernels.reference.indices import assert_within
-from moelab.kernels.triton import tiles
-from moelab.routing import Plan
 
 _CHUNK = 128  # routes that one program sorts
 _BLOCKS = 16  # row blocks that one program lists
-
-
-@dataclass(frozen=True)
-class BlockedPlan(Plan):
-    """A plan whose experts are cut into blocks of at most `height` rows.
-
-    Attributes:
-        blocks: [bound, 3] expert, first row and the expert's end row of each block.
-        num_blocks: [1] how many of them exist. The host knows only the bound.
-    """
-
-    blocks: Tensor
-    num_blocks: Tensor
-    height: int
 
 
 @triton.jit
@@ -130,7 +113,7 @@ def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> BlockedPlan:
         assert_within("expert ids", experts, num_experts)
     num_routes, top_k = experts.numel(), experts.shape[1]
     chunks, bins = triton.cdiv(num_routes, _CHUNK), max(32, triton.next_power_of_2(num_experts + 1))
-    height = tiles.block_height(num_rows, num_experts)
+    height = block_height(num_rows, num_experts)
     bound = min(num_rows, num_rows // height + num_experts)
     plan = BlockedPlan(
         routes=empty(num_rows),

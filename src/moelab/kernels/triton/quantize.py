@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moelab.kernels.reference.quantize import UNDER_HALF
 from moelab.kernels.schemes import BLOCK, LARGEST, TINY, Scheme, count_blocks
+from moelab.kernels.weight import Rows
 
 _VALUES = 2048  # per program at the least, 16 for each thread
 _WIDEST = 16384  # span that registers hold; a wider one is read twice
@@ -66,7 +67,7 @@ def _quantize_kernel(
             _store_rounded(values + offsets + at, tl.div_rn(more.to(tl.float32), scale), inside, HALF)
 
 
-def quantize_rows(x: Tensor, scheme: Scheme, eps: float = 0.0) -> tuple[Tensor, Tensor]:
+def quantize_rows(x: Tensor, scheme: Scheme, eps: float = 0.0) -> Rows:
     rows, width = x.shape
     per_row = count_blocks(width) if scheme.blocked else 1
     values, scales = torch.empty_like(x, dtype=scheme.dtype), x.new_empty(rows, per_row, dtype=torch.float32)
@@ -87,4 +88,4 @@ def quantize_rows(x: Tensor, scheme: Scheme, eps: float = 0.0) -> tuple[Tensor, 
         scheme.blocked or width <= columns,
         num_warps=max(4, columns // 1024),
     )
-    return values, scales
+    return Rows(values, scales)

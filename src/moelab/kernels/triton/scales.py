@@ -6,14 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.schemes import Scales
 from moelab.kernels.triton.operands import Operand
 from moelab.kernels.triton.tiles import Tile
+from moelab.kernels.weight import Rows, Weight
 
 
-def scale_operand(scales: Scales | None, out: Tensor) -> Operand:
-    """The `scales` of a product whose parts are each as wide as `out`."""
-    return None if scales is None else (scales.rows, scales.weight, out.shape[1])
+def scale_operand(source: Rows, weight: Weight, out: Tensor) -> Operand:
+    """The scales of a product whose parts are each as wide as `out`."""
+    return None if weight.scales is None else (source.scales, weight.scales, out.shape[1])
 
 
 @triton.jit

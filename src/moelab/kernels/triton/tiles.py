@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
-from moelab.kernels.schemes import BLOCK, Scales
+from moelab.kernels.activations import IDENTITY
+from moelab.kernels.interface import Product, block_height, card_family
+from moelab.kernels.schemes import BLOCK
 
 
 class Tile(NamedTuple):
@@ -31,6 +32,10 @@ class Tile(NamedTuple):
         """Launch arguments. A kernel sees the fields as compile-time constants of `TILE`."""
         return _options(self)
 
+    @property
+    def label(self) -> str:
+        return f"{self.rows} × {self.columns}" + ", TMA" * self.tma + ", tf32" * (self.precision == "tf32")
+
     def grid(self, num_tiles: int, device: torch.device) -> tuple[int]:
         return (min(num_tiles, self.resident * _processors(device)) if self.resident else num_tiles,)
 
@@ -41,16 +46,17 @@ def _options(tile: Tile) -> dict[str, Any]:
 
 
 def _uniform(row_tile: Tile, grad_tile: Tile) -> dict[str, Tile]:
-    return {"up_project": row_tile, "matmul": row_tile, "activation_grad": row_tile, "weight_grad": grad_tile}
+    return {"activated": row_tile, "matmul": row_tile, "activation_grad": row_tile, "weight_grad": grad_tile}
 
 
 _HOPPER = Tile(128, 256, 64, slice=128, warps=8, resident=1, flatten=True, tma=True)
 
 # By family and block height. "portable" fits the 99 KiB of shared memory of sm_86 and sm_89.
+# "activated" is `matmul` with an activation.
 # weight_grad spends stages on its index load as well: five stages make three buffers.
 TABLE = {
     ("hopper", 128): {
-        "up_project": _HOPPER,
+        "activated": _HOPPER,
         "matmul": _HOPPER._replace(stages=4),
         "activation_grad": _HOPPER._replace(slice=32, stages=4),  # wider slices spill registers
         "weight_grad": _HOPPER._replace(slice=256, stages=5, flatten=False),
@@ -66,7 +72,7 @@ TABLE = {
 
 def _eight_bit(by_row: Tile, by_block: Tile) -> dict[tuple[str, str], Tile]:
     schemes = {"int8": by_row._replace(precision="int8"), "fp8": by_row, "fp8_block": by_block._replace(block=BLOCK)}
-    return {(scheme, kernel): tile for scheme, tile in schemes.items() for kernel in ("up_project", "matmul")}
+    return {(scheme, kernel): tile for scheme, tile in schemes.items() for kernel in ("activated", "matmul")}
 
 
 # Twice as deep, so a step moves as many bytes. Block scales need a second accumulator, which halves the width.
@@ -74,7 +80,7 @@ TABLE_8BIT = {
     ("hopper", 128): _eight_bit(
         _HOPPER._replace(depth=128, stages=4), _HOPPER._replace(columns=128, depth=128, slice=64, stages=4)
     )
-    | {("fp8_block", "up_project"): Tile(128, 128, 128, 64, warps=8, stages=4, resident=1, tma=True, block=BLOCK)},
+    | {("fp8_block", "activated"): Tile(128, 128, 128, 64, warps=8, stages=4, resident=1, tma=True, block=BLOCK)},
     ("portable", 128): _eight_bit(Tile(128, 128, 64, 32, warps=8, stages=4), Tile(128, 128, 128, 32, warps=8)),
     ("portable", 64): _eight_bit(Tile(64, 128, 128, 32, stages=4), Tile(64, 128, 128, 32)),
     ("portable", 16): _eight_bit(Tile(16, 64, 256, 32, stages=4), Tile(16, 64, 128, 32, stages=5)),
@@ -86,37 +92,25 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
-@cache
-def card_family(device: torch.device) -> str:
-    return "hopper" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 else "portable"
+def choose(kernel: str, product: Product) -> Tile:
+    height, scheme = block_height(product.num_rows, product.shape[0]), product.scheme
+    suits = _suits_tma(kernel, product)
+    entry, portable = (card_family(product.device), height), ("portable", height)
+    kernel = "activated" if kernel == "matmul" and product.activation != IDENTITY else kernel
+    if scheme and kernel in ("activated", "matmul"):
+        # Hopper cannot transpose 8-bit weights, and its tiles leave no room for float32 results.
+        suits = suits and product.strides[2] == 1 and product.dtype.itemsize == 2
+        name = "int8" if scheme.dtype == torch.int8 else "fp8_block" if scheme.blocked else "fp8"
+        return TABLE_8BIT[entry if suits and entry in TABLE_8BIT else portable][name, kernel]
+    if product.dtype == torch.float32:
+        return TABLE["fp32", height][kernel]._replace(precision="tf32" if product.tf32 else "ieee")
+    return TABLE[entry if suits and entry in TABLE else portable][kernel]
 
 
-def block_height(num_routes: int, num_experts: int) -> int:
-    """Rows per block: about what an average expert holds."""
-    load = num_routes / num_experts
-    return 16 if load <= 12 else 64 if load <= 48 else 128
-
-
-def _aligned(tensor: Tensor | None) -> bool:
-    """Whether TMA can address it and Triton can prove 16-byte loads: it knows only divisibility by 16."""
-    if tensor is None:
-        return True
-    outer = [*tensor.stride()[:-2], max(tensor.stride()[-2:]), *tensor.shape[1:]]
-    return min(tensor.stride()[-2:]) == 1 and tensor.data_ptr() % 16 == 0 and all(n > 0 and n % 16 == 0 for n in outer)
-
-
-def choose(kernel: str, height: int, first: Tensor, *others: Tensor | None) -> Tile:
-    """The tile for a kernel's operands. Unaligned ones would make Hopper's tiles overflow shared memory."""
-    if first.dtype == torch.float32:
-        tile = TABLE["fp32", height][kernel]
-        return tile._replace(precision="tf32") if torch.backends.cuda.matmul.fp32_precision == "tf32" else tile
-    entry = card_family(first.device), height
-    return TABLE[entry if entry in TABLE and all(map(_aligned, (first, *others))) else ("portable", height)][kernel]
-
-
-def choose_8bit(kernel: str, height: int, scales: Scales, source: Tensor, weight: Tensor, out: Tensor) -> Tile:
-    """As `choose`. Hopper cannot transpose 8-bit weights, and its tiles leave no room for float32 results."""
-    entry = card_family(source.device), height
-    suits = entry in TABLE_8BIT and weight.stride(2) == 1 and out.itemsize == 2
-    row = TABLE_8BIT[entry if suits and all(map(_aligned, (source, weight, out))) else ("portable", height)]
-    return row["int8" if source.dtype == torch.int8 else "fp8_block" if scales.blocked else "fp8", kernel]
+def _suits_tma(kernel: str, product: Product) -> bool:
+    """Triton proves 16-byte loads only from divisibility by 16. Without them Hopper's tiles overflow shared memory."""
+    (_, width, depth), (by_expert, *inner) = product.shape, product.strides
+    if kernel == "weight_grad":  # which reads only rows
+        return width % 16 == depth % 16 == 0
+    sizes = by_expert, max(inner), width // (product.activation.parts if kernel == "matmul" else 1), depth
+    return product.aligned and min(inner) == 1 and all(size > 0 and size % 16 == 0 for size in sizes)

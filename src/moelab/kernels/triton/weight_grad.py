@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.triton import tiles
 from moelab.kernels.triton.operands import (
     Operand,
     gather_rows,
@@ -16,8 +15,8 @@ from moelab.kernels.triton.operands import (
     store_rows,
     token_operand,
 )
-from moelab.kernels.triton.plan import BlockedPlan
 from moelab.kernels.triton.tiles import Tile
+from moelab.routing import Plan
 
 
 @triton.jit(do_not_specialize=["num_experts"])
@@ -54,10 +53,9 @@ def _weight_grad_kernel(
                 store_rows(out, expert * height + row, (expert + 1) * height, at, pieces[i])
 
 
-def weight_grad(left: Tensor, right: Tensor, plan: BlockedPlan, *, gather_left: bool) -> Tensor:
+def weight_grad(left: Tensor, right: Tensor, plan: Plan, *, gather_left: bool, tile: Tile) -> Tensor:
     # Gathering a tile's long side is up to a third slower, so for the right side we compute the transpose.
     gathered, sorted_rows = (left, right) if gather_left else (right, left)
-    tile = tiles.choose("weight_grad", plan.height, left, right)
     num_experts, height, width = len(plan.offsets) - 1, gathered.shape[1], sorted_rows.shape[1]
     out = left.new_empty(num_experts, left.shape[1], right.shape[1])
     piece = (tile.rows, tile.slice) if gather_left else (tile.slice, tile.rows)

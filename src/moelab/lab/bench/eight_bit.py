@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from moelab.kernels.schemes import SCHEMES, quantize_weight
+from moelab.kernels.schemes import SCHEMES
+from moelab.kernels.weight import quantize_weight
 from moelab.lab.bench.cases import Case
 from moelab.lab.bench.contenders import Contender
 from moelab.lab.bench.records import Row
@@ -15,7 +15,7 @@ from moelab.lab.devices import compute_dtype
 from moelab.lab.train.quantization import relative_error, usable_schemes
 from moelab.ops import fused_moe
 from moelab.ops.backends import resolve_backend
-from moelab.ops.eight_bit import fused_moe_8bit
+from moelab.ops.experts import routed_experts
 
 TOLERANCE = 0.1  # of the relative L2 error on Gaussian data, where rounding alone costs 0.02 to 0.07
 
@@ -24,8 +24,8 @@ def eight_bit_contender(
     scheme: str, w1: Tensor, w2: Tensor, function: Callable[..., Tensor] | None = None
 ) -> Contender:
     """`function`, by default moelab's, on weights that are quantised here and not in the timed call."""
-    factors = *quantize_weight(w1, SCHEMES[scheme], parts=2), *quantize_weight(w2, SCHEMES[scheme])
-    multiply = function or partial(fused_moe_8bit, blocked=SCHEMES[scheme].blocked)
+    factors = quantize_weight(w1, SCHEMES[scheme], parts=2), quantize_weight(w2, SCHEMES[scheme])
+    multiply = function or routed_experts
 
     def call(x: Tensor, w1: Tensor, w2: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         return multiply(x, *factors, experts, weights)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.kernels.reference.low_latency import GROUP, Delivery
+from moelab.kernels.reference.exchange import GROUP, Delivery
 from moelab.lab.bench import timing
 from moelab.lab.bench.cases import SIZES, token_counts
 from moelab.lab.bench.records import Row, checked, timed

@@ -12,7 +12,8 @@ from moelab.lab.bench import timing
 from moelab.lab.bench.cases import SIZES, token_counts
 from moelab.lab.bench.records import Row, checked, timed
 from moelab.ops import router
-from moelab.ops.backends import load_kernels, resolve_backend
+from moelab.ops.backends import resolve_backend
+from moelab.ops.select import choose_plan
 from moelab.routing import Plan
 
 NUM_EXPERTS, TOP_K, NUM_GROUPS, TOP_GROUPS, SCALE = 256, 8, 8, 4, 2.5
@@ -48,7 +49,7 @@ def _plain_torch(logits: Tensor, bias: Tensor) -> Routed:
 
 def _contenders(bias: Tensor) -> dict[str, Callable[[Tensor], Routed]]:
     def make_plan(backend: str) -> Callable[[Tensor, int, int], Plan]:
-        return load_kernels(backend, bias.device, bias.dtype).make_plan
+        return choose_plan(backend, bias.device, NUM_EXPERTS, TOP_K)
 
     def kernels(plan: Callable[..., Plan], logits: Tensor) -> Routed:
         experts, weights = router.route(logits, bias, None, _SELECTION, _WEIGHING, "auto")

@@ -16,7 +16,7 @@ from moelab.lab.train.evaluate import evaluate, pick_windows
 from moelab.lab.train.model import LanguageModel
 from moelab.layers.moe import MoE
 from moelab.layers.quantized import quantize
-from moelab.ops.eight_bit import fp8_obstacle
+from moelab.ops.backends import fp8_obstacle
 
 
 def usable_schemes(device: torch.device) -> list[str]:

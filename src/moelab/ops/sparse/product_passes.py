@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.ops.backends import index_kernels, load_kernels, running_on
+from moelab.kernels.reference import indices as twins
+from moelab.ops.backends import running_on
+from moelab.ops.select import choose_routing, choose_sparse
 from moelab.routing import Topology
 
 
 @torch.library.custom_op("moelab::block_topology", mutates_args=())
 def topology(ends: Tensor, block: int, height: int, span: int, backend: str) -> list[Tensor]:
     with running_on(ends.device):
-        return list(index_kernels(backend, ends.device).topology(ends, block, height, span))
+        return list(choose_routing(twins.topology, backend, ends.device)(ends, block, height, span))
 
 
 @topology.register_fake
@@ -25,7 +27,7 @@ def _(ends: Tensor, block: int, height: int, span: int, backend: str) -> list[Te
 
 def _run(product: str, backend: str, first: Tensor, *rest: Any) -> Tensor:
     with running_on(first.device):
-        return getattr(load_kernels(backend, first.device, first.dtype).sparse, product)(first, *rest)
+        return choose_sparse(product, backend, first)(first, *rest)
 
 
 @torch.library.custom_op("moelab::sdd", mutates_args=())
@@ -74,7 +76,7 @@ def _sum_block_rows(sums: Tensor, indices: list[Tensor], backend: str) -> Tensor
     span = Topology(*indices).sizes()[1]
     ends = Topology(*indices).column_offsets[span::span] // span
     with running_on(sums.device):
-        return index_kernels(backend, sums.device).sum_bins(sums.T.contiguous(), ends).T.contiguous()
+        return choose_routing(twins.sum_bins, backend, sums.device)(sums.T.contiguous(), ends).T.contiguous()
 
 
 @_sum_block_rows.register_fake

@@ -5,21 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.ops.backends import load_kernels, running_on
+from moelab.ops.backends import running_on
 from moelab.ops.ids import checked_ids
 from moelab.ops.operands import check_routes
+from moelab.ops.select import choose_plan, choose_sparse
 
 
 @torch.library.custom_op("moelab::sort_routes", mutates_args=())
 def sort_routes(experts: Tensor, num_experts: int, num_routes: int, backend: str) -> tuple[Tensor, Tensor]:
     """The first `num_routes` routes in order of expert, and where each expert's end."""
-    kernels = load_kernels(backend, experts.device, torch.float32)
+    make_plan = choose_plan(backend, experts.device, num_experts, num_routes)
     check_routes(experts)
     if num_routes == 0:
         checked_ids("expert ids", experts, num_experts)
         return experts.new_empty(0, dtype=torch.int32), experts.new_zeros(num_experts, dtype=torch.int32)
     with running_on(experts.device):
-        plan = kernels.make_plan(experts.contiguous(), num_experts, num_routes)
+        plan = make_plan(experts.contiguous(), num_experts, num_routes)
     return plan.routes, plan.offsets[1:].clone()
 
 
@@ -32,11 +33,11 @@ def _(experts: Tensor, num_experts: int, num_routes: int, backend: str) -> tuple
 def place(
     order: Tensor, ends: Tensor, room_ends: Tensor, num_rows: int, num_routes: int, backend: str
 ) -> tuple[Tensor, Tensor]:
-    kernels = load_kernels(backend, order.device, torch.float32).sparse
+    kernel = choose_sparse("place", backend, order, torch.float32)
     if min(len(order), num_rows, num_routes) == 0:
         return order.new_full((num_rows,), -1), order.new_full((num_routes,), -1)
     with running_on(order.device):
-        return kernels.place(order.contiguous(), ends.contiguous(), room_ends.contiguous(), num_rows, num_routes)
+        return kernel(order.contiguous(), ends.contiguous(), room_ends.contiguous(), num_rows, num_routes)
 
 
 @place.register_fake
@@ -52,11 +53,11 @@ def _contiguous(weights: Tensor | None) -> Tensor | None:
 
 @torch.library.custom_op("moelab::gather", mutates_args=())
 def gather(x: Tensor, weights: Tensor | None, routes: Tensor, rows: Tensor, backend: str) -> Tensor:
-    kernels = load_kernels(backend, x.device, x.dtype).sparse
+    kernel = choose_sparse("gather", backend, x)
     if min(x.numel(), routes.numel(), rows.numel()) == 0:
         return x.new_zeros(len(routes), x.shape[1])
     with running_on(x.device):
-        return kernels.gather(x.contiguous(), _contiguous(weights), routes, rows.shape[1])
+        return kernel(x.contiguous(), _contiguous(weights), routes, rows.shape[1])
 
 
 @gather.register_fake
@@ -66,11 +67,11 @@ def _(x: Tensor, weights: Tensor | None, routes: Tensor, rows: Tensor, backend: 
 
 @torch.library.custom_op("moelab::scatter", mutates_args=())
 def scatter(source: Tensor, weights: Tensor | None, routes: Tensor, rows: Tensor, backend: str) -> Tensor:
-    kernels = load_kernels(backend, source.device, source.dtype).sparse
+    kernel = choose_sparse("scatter", backend, source)
     if min(source.numel(), rows.numel()) == 0:
         return source.new_zeros(len(rows), source.shape[1])
     with running_on(source.device):
-        return kernels.scatter(source.contiguous(), _contiguous(weights), rows)
+        return kernel(source.contiguous(), _contiguous(weights), rows)
 
 
 @scatter.register_fake
@@ -83,7 +84,7 @@ def route_dots(x: Tensor, source: Tensor, rows: Tensor, backend: str) -> Tensor:
     if min(source.numel(), rows.numel()) == 0:
         return _unwritten_dots(x, source, rows, backend).zero_()
     with running_on(x.device):
-        return load_kernels(backend, x.device, x.dtype).sparse.route_dots(x.contiguous(), source.contiguous(), rows)
+        return choose_sparse("route_dots", backend, x)(x.contiguous(), source.contiguous(), rows)
 
 
 @route_dots.register_fake

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_choice, check_count, check_ids, check_tensor
-from moelab.kernels.extension import low_latency as extension
-from moelab.kernels.reference.low_latency import FP8, GROUP, Delivery
+from moelab.kernels.cuda import exchange as extension
+from moelab.kernels.reference.exchange import FP8, GROUP, Delivery
 from moelab.parallel.low_latency.roll_call import Breaker
 from moelab.parallel.low_latency.transports import Call, Collectives, Hook, Kernels
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from moelab.checks import check_choice, check_count, check_number
-from moelab.kernels.extension.low_latency import flag_bytes
+from moelab.kernels.cuda.exchange import flag_bytes
 from moelab.ops.backends import extension_obstacle
 from moelab.parallel.low_latency.buffer import Buffer
 from moelab.parallel.low_latency.post import Boxes, GroupPost, VirtualPost

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moelab.checks import check_count, check_ids
 from moelab.gates.ids import tally
-from moelab.kernels.reference.low_latency import FP8, Parcel
+from moelab.kernels.reference.exchange import FP8, Parcel
 from moelab.ops.ids import checked_ids
 from moelab.parallel.dispatch import routes_by_rank
 from moelab.parallel.low_latency.buffer import DTYPES, check_experts, check_like

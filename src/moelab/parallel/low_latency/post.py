@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moelab.kernels.reference.low_latency import Parcel
+from moelab.kernels.reference.exchange import Parcel
 from moelab.parallel.low_latency.roll_call import PeerError, RollCall, check_agreement, missing
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 1e-3, 1e6  # seconds. To torch 0 ms means for ever, and centuries overflow.

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moelab.kernels.extension import low_latency as extension
-from moelab.kernels.reference import low_latency as reference
-from moelab.kernels.reference.low_latency import Delivery
+from moelab.kernels.cuda import exchange as extension
+from moelab.kernels.reference import exchange as reference
+from moelab.kernels.reference.exchange import Delivery
 from moelab.parallel.low_latency.post import Post
 from moelab.parallel.low_latency.roll_call import PeerError, missing, named
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moelab.kernels.triton import tiles
+from moelab.kernels.interface import card_family
 from moelab.kernels.triton.tiles import Tile
 
 PRODUCTS = ("sdd", "dsd", "dsd_transposed", "dds")
@@ -39,7 +39,7 @@ def choose(product: str, block: int, width: int, *operands: Tensor) -> Tile:
     if operands[0].dtype == torch.float32:
         tile = TABLE["fp32", block][product]
         return tile._replace(precision="tf32") if torch.backends.cuda.matmul.fp32_precision == "tf32" else tile
-    tile = TABLE[tiles.card_family(operands[0].device), block][product]
+    tile = TABLE[card_family(operands[0].device), block][product]
     # dsd sums over the sparse columns, and TMA cannot mask an edge that lies inside a block.
     suits = all(map(_suits_tma, operands)) and (product != "dsd" or width % tile.depth == 0)
     return tile if suits else TABLE["portable", block][product]

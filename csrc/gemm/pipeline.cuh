@@ -1,0 +1,281 @@
+// The one kernel behind all of Hopper's matrix products. Its blocks are persistent, and each warp has one role:
+//
+//   4 loaders      fill a ring of stages, by TMA and by gathering
+//   8 multipliers  sum the stages' products in registers, and hand the tile over in shared memory, rounded to 16 bits
+//   4 finishers    take it from there row by row, while the multipliers are at the next job
+//
+// A job is a tile of the result. The first finisher of a cluster also announces the jobs, two ahead of its own.
+//
+// A stage holds a common factor and then an own factor. The blocks of a cluster have the same common factor, and each
+// loads a share of it for all. A `Problem` says what the roles do for one job: see row_product.cuh and weight_grad.cu.
+#pragma once
+
+#include "gemm/eights.cuh"
+#include "ptx/copies.cuh"
+
+namespace moelab {
+
+constexpr int kLoaderWarps = 4, kMultiplierWarps = 8, kFinisherWarps = 4, kLoaders = kLoaderWarps * kLanes;
+constexpr int kPipelineWarps = kLoaderWarps + kMultiplierWarps + kFinisherWarps;
+constexpr int kJobsAhead = 2, kJobSlots = kJobsAhead + 1;
+
+template <int kCommonPanels, int kOwnLines, int kNumStages, int kBlocksPerSm>
+struct Tile {
+  static constexpr int kPanels = kCommonPanels, kStages = kNumStages, kResident = kBlocksPerSm;
+  static constexpr int kColumns = kPanels * kPanel, kRows = kOwnLines;
+  static constexpr int kCommonBytes = kPanels * kPanelBytes, kStageBytes = kCommonBytes + kOwnLines * kLine;
+};
+
+// A multiplier's registers.
+template <typename T, typename Tile>
+using Sums = SumOf<T>[Tile::kPanels / 2][Tile::kRows / 2];
+
+// Bytes between the handed-over rows. The padding spreads eight rows over all banks.
+__host__ __device__ constexpr int pitch(int columns) { return 2 * columns + 16; }
+
+struct Job {
+  int expert;        // -1 after the last job
+  int first, count;  // the rows of the plan
+  int column;        // where the common factor starts
+  int own_column;    // where the own one does, unless it is those rows
+};
+
+struct Schedule {
+  int cluster;   // blocks that share the common factor
+  int* tickets;  // a counter that hands out the jobs; or null, and the clusters take turns
+};
+
+// Job `index` of a grid of `down` own factors by `across` common ones, as (own, common).
+__device__ inline int2 grouped_order(int index, int down, int across) {
+  constexpr int kGroup = 4;  // own factors that are walked together, to stay in L2
+  const int first = index / (kGroup * across) * kGroup, height = min(kGroup, down - first);
+  index -= first * across;
+  return {first + index % height, index / height};
+}
+
+// One thread's view of its block's buffers.
+template <typename Tile>
+class Pipeline {
+ public:
+  struct Shared {
+    char stages[Tile::kStages][Tile::kStageBytes];
+    char sums[std::max(Tile::kRows * pitch(Tile::kColumns), Tile::kColumns* pitch(Tile::kRows)) / 16][16];
+    Job jobs[kJobSlots];
+    Ring<Tile::kStages>::Barriers of_stages;
+    Ring<1>::Barriers of_sums;
+    Ring<kJobSlots>::Barriers of_jobs;
+  };
+
+  __device__ Pipeline(Shared& shared, int cluster)
+      : shared_(shared), stages_(shared.of_stages), sums_(shared.of_sums), jobs_(shared.of_jobs), cluster_(cluster) {}
+
+  __device__ void init(bool gathers) const {
+    stages_.init(gathers ? 1 + kLoaders : 1, kMultiplierWarps * cluster_);
+    sums_.init(kMultiplierWarps, kFinisherWarps);
+    jobs_.init(1, kPipelineWarps * cluster_);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  // One warp announces the next job to all blocks of its cluster. `walk(ticket, rank)` sees rising tickets.
+  template <typename Walk>
+  __device__ void announce(Walk& walk, int* tickets) {
+    const int turn = announced_++, clusters = gridDim.x >> (cluster_ - 1);
+    int ticket = turn * clusters + (blockIdx.x >> (cluster_ - 1));
+    if (tickets && turn >= kJobsAhead)
+      ticket = kJobsAhead * clusters + uniform(lane() == 0 ? atomicAdd(tickets, 1) : 0);
+    const Job job = walk(ticket, lane());
+    const Ring<kJobSlots> place(shared_.of_jobs, turn);
+    place.await_empty();
+    if (lane() < cluster_) {
+      *static_cast<Job*>(__cluster_map_shared_rank(&shared_.jobs[place.slot()], lane())) = job;
+      place.full().publish_in(lane());
+    }
+    __syncwarp();
+  }
+
+  template <typename Body>
+  __device__ void for_each_job(Body body) {
+    while (true) {
+      jobs_.await_full();
+      const Job read = shared_.jobs[jobs_.slot()];
+      const Job job{uniform(read.expert), uniform(read.first), uniform(read.count), uniform(read.column),
+                    uniform(read.own_column)};
+      if (job.expert < 0) return;
+      if (lane() == 0) jobs_.empty().arrive_in(0);
+      jobs_.advance();
+      body(job);
+    }
+  }
+
+  // The loaders' next stage. `common(to, arrival, blocks)` copies panel `loader` of the common factor. The own factor
+  // is one `box(to, arrival)`, or each thread's `pieces(to)`.
+  template <typename Common, typename Box>
+  __device__ void copy_stage(int loader, Common common, Box box) {
+    // The ring would not wait for a warp that adds nothing to the stage, and could lap it.
+    if (has_panel(loader) || is_spare(loader)) start_stage(loader, common);
+    if (is_spare(loader) && elected()) {
+      stages_.full().arrive_expecting(Tile::kStageBytes);
+      box(stage() + Tile::kCommonBytes, stages_.full());
+    }
+    stages_.advance();
+  }
+
+  template <typename Common, typename Pieces>
+  __device__ void gather_stage(int loader, Common common, Pieces pieces) {
+    start_stage(loader, common);
+    pieces(stage() + Tile::kCommonBytes);
+    stages_.full().arrive_after_pieces();
+    if (is_spare(loader) && elected()) stages_.full().arrive_expecting(Tile::kCommonBytes);
+    stages_.advance();
+  }
+
+  // The multipliers' next stage. Each `half` of them takes half of the common panels, times `kWidth` of the own factor.
+  template <typename T, bool kCommonTransposed, bool kOwnTransposed, int kWidth>
+  __device__ void multiply_stage(Sums<T, Tile>& sums, int half, bool add, int slices = kSlices) {
+    const uint32_t at = uniform(stage());
+    stages_.await_full();
+    begin_products();
+#pragma unroll
+    for (int slice = 0; slice < slices; ++slice) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const uint64_t common = describe<kCommonTransposed>(at + (half * kSlabs + slab) * kPanelBytes, slice);
+        const uint64_t own = describe<kOwnTransposed>(at + Tile::kCommonBytes, slice);
+        wgmma<T, kCommonTransposed, kOwnTransposed>(Width<kWidth>{}, sums[slab], common, own, add || slice > 0);
+      }
+    }
+    await_products();
+    if (lane() < cluster_) stages_.empty().arrive_in(lane());
+    stages_.advance();
+  }
+
+  // Hands the sums over as `Number`s, in rows that run along the common factor or else along the own one.
+  template <typename Number, bool kAlongCommon, int kWidth, typename Sums>
+  __device__ void hand_over(Sums& sums, int half) {
+    constexpr int kPitch = pitch(kAlongCommon ? Tile::kColumns : Tile::kRows);
+    const auto offset = [](int common, int own) {
+      return kAlongCommon ? own * kPitch + 2 * common : common * kPitch + 2 * own;
+    };
+    const int common = half * kSlabs * kPanel + warp() % 4 * 16 + lane() / 8 % 2 * 8;
+    const uint32_t first = shared_address(shared_.sums) + offset(common, lane() / 16 * 8) + lane() % 8 * kPitch;
+    sums_.await_empty();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+      for (int own = 0; own < kWidth; own += 16) {
+        const uint4 pairs = pack<Number>(each([&](int i) { return settled(sums[slab][own / 2 + i]); }));
+        store_matrices<kAlongCommon>(first + offset(slab * kPanel, own), pairs);
+      }
+    }
+    __syncwarp();
+    if (lane() == 0) sums_.full().arrive();
+    sums_.advance();
+  }
+
+  // The finishers' next tile, for `read(sums)`.
+  template <typename Read>
+  __device__ void take_over(Read read) {
+    sums_.await_full();
+    read(shared_.sums[0]);
+    __syncwarp();
+    if (lane() == 0) sums_.empty().arrive();
+    sums_.advance();
+  }
+
+ private:
+  static constexpr int kSlabs = Tile::kPanels / 2;
+
+  // Issuing a copy takes a warp long, so each has one panel. In a cluster, every other panel comes from the other
+  // block.
+  template <typename Common>
+  __device__ void start_stage(int loader, Common common) const {
+    stages_.await_empty();
+    if (has_panel(loader) && elected()) common(stage() + loader * kPanelBytes, stages_.full(), cluster_);
+  }
+
+  __device__ int rank() const { return blockIdx.x & (cluster_ - 1); }
+  __device__ bool has_panel(int loader) const { return loader < Tile::kPanels && (loader & (cluster_ - 1)) == rank(); }
+  __device__ bool is_spare(int loader) const { return loader == kLoaderWarps - 1 - rank(); }
+  __device__ uint32_t stage() const { return shared_address(shared_.stages) + stages_.slot() * Tile::kStageBytes; }
+
+  Shared& shared_;
+  Ring<Tile::kStages> stages_;
+  Ring<1> sums_;
+  Ring<kJobSlots> jobs_;
+  int cluster_, announced_ = 0;
+};
+
+// The finishers copy `count` handed-over rows as they are, `kLanesEach` lanes to a row. `to` is this lane's place in
+// the first row.
+template <int kLanesEach, int kPitch, typename T>
+__device__ void copy_rows(T* to, int64_t width, const char* sums, int count) {
+  constexpr int kAtOnce = kFinisherWarps * kLanes / kLanesEach;
+#pragma unroll 4
+  for (int line = threadIdx.x / kLanesEach % kAtOnce; line < count; line += kAtOnce)
+    bits_at(to + line * width) = bits_at(sums + line * kPitch + lane() % kLanesEach * 16);
+}
+
+// Four warps change their share of the SM's registers from the 128 that each thread starts with.
+template <typename Tile, int kRegisters>
+__device__ void claim_registers() {
+  if constexpr (Tile::kResident > 1)
+    return;
+  else if constexpr (kRegisters > 128)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  else
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <typename Problem, typename Tile = Problem::Tile>
+__global__ void __launch_bounds__(kPipelineWarps* kLanes, Tile::kResident)
+    pipeline_kernel(const __grid_constant__ Problem problem, const Schedule schedule) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) char memory[];
+  Pipeline<Tile> pipeline(*reinterpret_cast<Pipeline<Tile>::Shared*>(memory), schedule.cluster);
+  if (threadIdx.x == 0) pipeline.init(problem.tokens != nullptr);
+  sync_cluster();
+  await_previous();
+
+  const int role = uniform(warp());
+  if (role < kLoaderWarps) {
+    claim_registers<Tile, 48>();
+    pipeline.for_each_job([&](Job job) { problem.load(pipeline, job, role); });
+    await_pieces();
+  } else if (role < kLoaderWarps + kMultiplierWarps) {
+    claim_registers<Tile, 176>();
+    Sums<typename Problem::Factor, Tile> sums{};
+    pipeline.for_each_job([&](Job job) { problem.multiply(pipeline, job, sums, role / 4 - 1); });
+  } else {
+    claim_registers<Tile, 112>();
+    auto walk = problem.walk(schedule);
+    const bool announces = role == kLoaderWarps + kMultiplierWarps && blockIdx.x % schedule.cluster == 0;
+#pragma unroll 1
+    for (int job = 0; announces && job < kJobsAhead; ++job) pipeline.announce(walk, schedule.tickets);
+    pipeline.for_each_job([&](Job job) {
+      if (announces) pipeline.announce(walk, schedule.tickets);
+      problem.finish(pipeline, job);
+    });
+  }
+  if (schedule.cluster > 1) sync_cluster();  // no block may leave while another can still arrive in it
+#else
+  __trap();
+#endif
+}
+
+// `cluster` and `ticketed` are what moelab.kernels.cuda.tiles chose.
+template <typename Problem>
+void run_pipeline(const Device& device, const Problem& problem, int cluster, bool ticketed) {
+  using Tile = Problem::Tile;
+  STD_TORCH_CHECK(device.attribute(cudaDevAttrComputeCapabilityMajor) == 9, "this kernel needs a Hopper card");
+  STD_TORCH_CHECK(cluster == 1 || cluster == 2, "expected a cluster of 1 or 2, got ", cluster);
+  Schedule schedule{cluster, nullptr};
+  std::optional<Tensor> counter;
+  if (ticketed) schedule.tickets = device.filled<int>(counter.emplace(device.empty(ScalarType::Int, 1)), 0);
+  const int clusters = device.attribute(cudaDevAttrMultiProcessorCount) * Tile::kResident / schedule.cluster;
+  const Grid grid{clusters * schedule.cluster, sizeof(typename Pipeline<Tile>::Shared), kPipelineWarps * kLanes,
+                  schedule.cluster};
+  check(cudaFuncSetAttribute(pipeline_kernel<Problem>, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  device.chain(pipeline_kernel<Problem>, grid, problem, schedule);
+}
+
+}  // namespace moelab

@@ -1,0 +1,187 @@
+// Rows times their expert's weight, as a problem for pipeline.cuh.
+//
+// The weight is `wgmma`'s left factor, whose height is fixed, and the rows are its right one, whose width is not. So an
+// expert's rows are padded only to a multiple of 16.
+#pragma once
+
+#include "gemm/pipeline.cuh"
+
+namespace moelab {
+
+constexpr int kUnit = 16;  // rows
+
+using WideTile = Tile<4, 144, 3, 1>;
+using NarrowTile = Tile<2, 48, 4, 2>;  // for streaming the weights past a few rows
+
+// Finds jobs from the experts' offsets, of which a warp holds 32 at a time. Each expert's rows are cut into blocks of
+// nearly equal height, and each block of a cluster takes one of them.
+template <int kMostUnits>
+class ExpertWalk {
+ public:
+  __device__ ExpertWalk(const int* offsets, int num_experts, int width, int step, Schedule schedule)
+      : offsets_(offsets),
+        num_experts_(num_experts),
+        step_(step),
+        across_((width + step - 1) / step),
+        schedule_(schedule) {}
+
+  __device__ Job operator()(int ticket, int rank) {
+    for (int passed; ticket >= (passed = __shfl_sync(kWholeWarp, through_, kLanes - 1));) {
+      if (base_ + kLanes >= num_experts_) return {-1};
+      base_ += kLanes;
+      start_ = offsets_[min(base_ + lane(), num_experts_)];
+      load_ = offsets_[min(base_ + lane() + 1, num_experts_)] - start_;
+      through_ = passed + warp_running_sum(down(load_) * across_);
+    }
+    const int owner = __popc(__ballot_sync(kWholeWarp, through_ <= ticket));
+    const auto its = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
+    const int load = its(load_), index = ticket - its(through_) + down(load) * across_;
+    const int2 at = grouped_order(index, down(load), across_);
+    const int units = (load + kUnit - 1) / kUnit, blocks = down(load) * schedule_.cluster;
+    const auto edge = [&](int block) {
+      return min(load, kUnit * (block * (units / blocks) + min(block, units % blocks)));
+    };
+    const int block = at.x * schedule_.cluster + min(rank, schedule_.cluster - 1);
+    return {base_ + owner, its(start_) + edge(block), edge(block + 1) - edge(block), at.y * step_};
+  }
+
+ private:
+  __device__ int down(int load) const {
+    return ((load + kMostUnits * kUnit - 1) / (kMostUnits * kUnit) + schedule_.cluster - 1) >> (schedule_.cluster - 1);
+  }
+
+  const int* offsets_;
+  int num_experts_, step_, across_;
+  Schedule schedule_;
+  int base_ = -kLanes, start_ = 0, load_ = 0, through_ = 0;  // of this lane's expert; the last counts jobs
+};
+
+// Finisher warp w takes the rows w, w + 4, and so on. This is its `nth`.
+__device__ inline int finisher_row(int nth) { return nth * kFinisherWarps + warp() % kFinisherWarps; }
+
+// A value for each of a finisher warp's rows, fetched ahead and spread over its lanes.
+template <typename Value>
+class PerRow {
+ public:
+  template <typename Fetch>
+  __device__ PerRow(Job job, Fetch fetch) {
+    const auto of = [&](int nth) {
+      return finisher_row(nth) < job.count ? fetch(job.first + finisher_row(nth)) : Value{};
+    };
+    low_ = of(lane()), high_ = of(kLanes + lane());
+  }
+
+  // All lanes call it, and all with an `nth` below 32 or none.
+  __device__ Value operator[](int nth) const { return __shfl_sync(kWholeWarp, nth < kLanes ? low_ : high_, nth); }
+
+ private:
+  Value low_, high_;
+};
+
+// `kTransposed` weights [E, N, M] have their unit stride along N. With two `parts`, the first half of a tile is from
+// the first half of N, and the second from the same columns of the second. `Ending` has the finishers' part.
+template <typename T, typename TileOf, bool kTransposed, typename Ending>
+struct RowProduct {
+  using Factor = T;
+  using Tile = TileOf;
+
+  Boxes weight;
+  Spans spans;
+  const char* source;
+  const int *tokens, *offsets;  // without tokens, `source` holds the rows
+  int num_experts, parts, width, depth_bytes;
+  Ending ending;
+
+  RowProduct(const Tensor& rows, const Tensor& weights, const std::optional<Tensor>& row_tokens,
+             const Tensor& row_offsets, int num_parts, Ending end)
+      : source(reinterpret_cast<const char*>(aligned<T>(rows))),
+        tokens(in<int>(row_tokens)),
+        offsets(in<int>(row_offsets)),
+        num_experts(weights.size(0)),
+        parts(num_parts),
+        width(weights.size(1) / parts),
+        depth_bytes(rows.size(1) * sizeof(T)),
+        ending(end) {
+    constexpr int kInner = kTransposed ? 1 : 2, kOuter = 3 - kInner, kSize = sizeof(T);
+    STD_TORCH_CHECK(weights.scalar_type() == rows.scalar_type() && weights.size(2) == rows.size(1) &&
+                        weights.stride(kInner) == 1 && row_offsets.numel() == num_experts + 1,
+                    "the weight does not suit the rows or the offsets");
+    weight = Boxes(weights.data_ptr(), {weights.size(kInner) * kSize, weights.size(kOuter), num_experts, 1},
+                   {weights.stride(kOuter) * kSize, weights.stride(0) * kSize, 16}, kPanel);
+    if (!tokens) spans = Spans(source, rows.size(0), depth_bytes, Tile::kRows);
+  }
+
+  __device__ auto walk(Schedule schedule) const {
+    return ExpertWalk<Tile::kRows / kUnit>(offsets, num_experts, width, Tile::kColumns / parts, schedule);
+  }
+
+  // Calls `body` with the job's rows, rounded up to a unit, as a constant.
+  template <int kRows = Tile::kRows, typename Body>
+  __device__ static void with_height(Job job, Body body) {
+    if constexpr (kRows > kUnit) {
+      if (job.count <= kRows - kUnit) return with_height<kRows - kUnit>(job, body);
+    }
+    body(Width<kRows>{});
+  }
+
+  __device__ void load(Pipeline<Tile>& pipeline, Job job, int loader) const {
+    const bool second_part = parts == 2 && loader >= Tile::kPanels / 2;
+    const int column = job.column + loader * kPanel + (second_part ? width - Tile::kColumns / 2 : 0);
+    const auto panel = [&](int byte) {
+      return [=, this](uint32_t to, Barrier arrival, int blocks) {
+        weight.copy(to, arrival, {kTransposed ? 2 * column : byte, kTransposed ? byte / 2 : column, job.expert, 0},
+                    blocks);
+      };
+    };
+    if (!tokens) {
+#pragma unroll 1
+      for (int byte = 0; byte < depth_bytes; byte += kLine) {
+        pipeline.copy_stage(loader, panel(byte), [&](uint32_t to, Barrier arrival) {
+          spans.copy(to, arrival, byte, job.first, job.count, 1);
+        });
+      }
+      return;
+    }
+    // Eight threads gather a line, and all a unit. Lines past the job's last row repeat it, or if the job has
+    // none, the last of its cluster.
+    static_assert(kLoaders / 8 == kUnit);
+    const int line = threadIdx.x / 8, piece = threadIdx.x % 8;
+    with_height(job, [&]<int kRows>(Width<kRows>) {
+      int token[kRows / kUnit];
+#pragma unroll
+      for (int unit = 0; unit < kRows / kUnit; ++unit)
+        token[unit] = tokens[job.first + min(unit * kUnit + line, job.count - 1)];
+#pragma unroll 1
+      for (int byte = 0; byte < depth_bytes; byte += kLine) {
+        const char* from[kRows / kUnit];
+#pragma unroll
+        for (int unit = 0; unit < kRows / kUnit; ++unit)
+          from[unit] = row_at(source + byte + 16 * piece, token[unit], depth_bytes);
+        pipeline.gather_stage(loader, panel(byte), [&](uint32_t to) {
+#pragma unroll
+          for (int unit = 0; unit < kRows / kUnit; ++unit)
+            copy_piece(to + swizzled(line, piece) + unit * kUnit * kLine, from[unit], byte + 16 * piece < depth_bytes);
+        });
+      }
+    });
+  }
+
+  __device__ void multiply(Pipeline<Tile>& pipeline, Job job, Sums<T, Tile>& sums, int half) const {
+    with_height(job, [&]<int kRows>(Width<kRows>) {
+#pragma unroll 1
+      for (int byte = 0; byte < depth_bytes; byte += kLine)
+        pipeline.template multiply_stage<T, kTransposed, false, kRows>(sums, half, byte > 0);
+      pipeline.template hand_over<typename Ending::Number, true, kRows>(sums, half);
+    });
+  }
+
+  __device__ void finish(Pipeline<Tile>& pipeline, Job job) const {
+    if (ending.gated) {
+      ending.template finish<2>(pipeline, job);
+    } else {
+      ending.template finish<1>(pipeline, job);
+    }
+  }
+};
+
+}  // namespace moelab

@@ -1,0 +1,115 @@
+"""What a back end is: something that, shown a product, offers a kernel for each step or says why it has none.
+
+An offer has its tile and the product bound in already, so the passes of `moelab.ops` hand it only tensors.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from moelab.kernels.activations import IDENTITY, Activation
+from moelab.kernels.schemes import Scheme
+from moelab.kernels.weight import Rows, Weight
+from moelab.routing import Plan
+
+AnyPlan = TypeVar("AnyPlan")
+_Taken = TypeVar("_Taken", contravariant=True)
+Refusal = TypeVar("Refusal")
+
+
+class Product(NamedTuple):
+    """R rows times a `Weight` [E, N, M], as far as the choice of a kernel can depend on it.
+
+    Attributes:
+        dtype: that of the result, and without a `scheme` of the factors too.
+        activation: what the epilogue applies, or in `activation_grad` differentiates.
+        aligned: whether the weight and its bias start at multiples of 16 bytes. Rows always do.
+        tf32: whether float32 may be multiplied as TensorFloat-32.
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    num_rows: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] = (1, 1, 1)
+    activation: Activation = IDENTITY
+    aligned: bool = True
+    biased: bool = False
+    scheme: Scheme | None = None
+    tf32: bool = False
+
+    @classmethod
+    def of(cls, weight: Weight, dtype: torch.dtype, num_rows: int, activation: Activation = IDENTITY) -> Self:
+        values, bias, scales, blocked = weight
+        return cls(
+            values.device,
+            dtype,
+            num_rows,
+            values.shape,
+            values.stride(),
+            activation,
+            (values.data_ptr() | (0 if bias is None else bias.data_ptr())) % 16 == 0,
+            bias is not None,
+            None if scales is None else Scheme(values.dtype, blocked),
+            dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        )
+
+
+class Matmul(Protocol[_Taken]):
+    def __call__(
+        self, source: Rows, weight: Weight, plan: _Taken, *, gather: bool = False, keep: bool = False
+    ) -> tuple[Tensor, Tensor | None]: ...
+
+
+class ActivationGrad(Protocol[_Taken]):
+    def __call__(
+        self, dy: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, plan: _Taken, *, keep: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]: ...
+
+
+class WeightGrad(Protocol[_Taken]):
+    def __call__(self, left: Tensor, right: Tensor, plan: _Taken, *, gather_left: bool) -> Tensor: ...
+
+
+class Kernels(NamedTuple, Generic[AnyPlan, Refusal]):
+    """The steps around one product. Their namesakes in `moelab.kernels.reference` say what they compute."""
+
+    make_plan: Callable[[Tensor, int, int], AnyPlan] | Refusal
+    quantize_rows: Callable[[Tensor, Scheme, float], Rows] | Refusal
+    matmul: Matmul[AnyPlan] | Refusal
+    combine: Callable[[Tensor, Tensor | None, AnyPlan], Tensor] | Refusal
+    activation_grad: ActivationGrad[AnyPlan] | Refusal
+    weight_grad: WeightGrad[AnyPlan] | Refusal
+
+
+class Backend(Protocol):
+    def offer(self, product: Product) -> Kernels[Any, str]: ...
+
+
+@dataclass(frozen=True)
+class BlockedPlan(Plan):
+    """The GPU kernels' plan, whose experts are cut into blocks of at most `height` rows.
+
+    Attributes:
+        blocks: [bound, 3] expert, first row and the expert's end row of each block.
+        num_blocks: [1] how many of them exist. The host knows only the bound.
+    """
+
+    blocks: Tensor
+    num_blocks: Tensor
+    height: int
+
+
+def block_height(num_rows: int, num_experts: int) -> int:
+    """About what an average expert holds."""
+    load = num_rows / num_experts
+    return 16 if load <= 12 else 64 if load <= 48 else 128
+
+
+@cache
+def card_family(device: torch.device) -> str:
+    return "hopper" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 else "portable"

@@ -1,0 +1,162 @@
+"""The experts' passes as torch sees them: an operator with a gradient, for compilers, tracers and tensor subclasses.
+
+Plain calls go round the operators: forward to save the host's time, and backward to free the pre-activation, which as
+an operator's argument would live until the operator returns.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moelab.kernels.activations import ACTIVATIONS, IDENTITY
+from moelab.kernels.weight import Rows, Weight
+from moelab.ops import passes, twins
+from moelab.ops.backends import running_on
+from moelab.ops.operands import check_routes
+from moelab.ops.plain import is_plain, is_transformed, is_watched, wants_grad
+
+_INPUTS = ("x", "w1", "w2", "experts", "weights", "b1", "b2")
+_ACTIVATIONS = ACTIVATIONS | {"identity": IDENTITY}
+_ABSENT: Any = (None,) * len(Weight._fields)
+
+
+def apply(
+    x: Tensor,
+    w1: Weight | None,
+    w2: Weight | None,
+    experts: Tensor,
+    weights: Tensor,
+    activation: str,
+    backend: str,
+    num_rows: int,
+    x_scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """`passes.forward`, by the cheapest way that whoever is watching can follow."""
+    up, b1, up_scales, blocked = _ABSENT if w1 is None else w1
+    down, b2, down_scales, _ = _ABSENT if w2 is None else w2
+    x, experts, weights = x.contiguous(), experts.contiguous(), weights.contiguous()
+    tensors, scales = (x, up, down, experts, weights, b1, b2), (x_scales, up_scales, down_scales)
+    if up_scales is None and is_transformed():
+        return twins.forward(*tensors, _ACTIVATIONS[activation], num_rows)
+    plain, trains = is_plain(*tensors, *scales), wants_grad(*tensors)
+    if plain and not trains:
+        call = passes.Call(_ACTIVATIONS[activation], backend, num_rows, dtype or x.dtype, eps)
+        with running_on(x.device):
+            return passes.forward(call, Rows(x, x_scales), w1, w2, experts, weights, keep=False)[0]
+    keep = trains and up is not None and down is not None and up_scales is None
+    run: Any = _Direct.apply if plain else forward
+    return run(*tensors, activation, backend, num_rows, keep, *scales, bool(blocked), dtype, eps)[0]
+
+
+def _forward(
+    x: Tensor,
+    w1: Tensor | None,
+    w2: Tensor | None,
+    experts: Tensor,
+    weights: Tensor,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    activation: str,
+    backend: str,
+    num_rows: int,
+    keep: bool,
+    x_scales: Tensor | None = None,
+    w1_scales: Tensor | None = None,
+    w2_scales: Tensor | None = None,
+    blocked: bool = False,
+    dtype: torch.dtype | None = None,
+    eps: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """An operator takes no named tuples and gives no None. Exported programs store these arguments by name."""
+    check_routes(experts)
+    call = passes.Call(_ACTIVATIONS[activation], backend, num_rows, dtype or x.dtype, eps)
+    up = None if w1 is None else Weight(w1, b1, w1_scales, blocked)
+    down = None if w2 is None else Weight(w2, b2, w2_scales, blocked)
+    with running_on(x.device):
+        y, pre = passes.forward(call, Rows(x, x_scales), up, down, experts, weights, keep)
+    return y, y.new_empty(0) if pre is None else pre
+
+
+forward = torch.library.custom_op("moelab::fused_moe", _forward, mutates_args=())
+
+
+@forward.register_fake
+def _(*inputs: Any) -> tuple[Tensor, Tensor]:
+    x, w1, w2, experts, *_, num_rows, keep = inputs[:11]
+    shape = (num_rows, w1.shape[1]) if w2 is None else (experts.shape[0], w2.shape[1])
+    y = x.new_empty(shape, dtype=inputs[15] if len(inputs) > 15 else None)  # torch leaves out trailing defaults
+    return y, y.new_empty((num_rows, w1.shape[1]) if keep else (0,))
+
+
+def _backward(
+    dy: Tensor, saved: list[Tensor | None], activation: str, backend: str, num_rows: int, needed: list[bool]
+) -> list[Tensor]:
+    """The gradients of the inputs marked in `needed`, in order.
+
+    `saved` is the pre-activation and the inputs. It is emptied, so that the caller does not keep the former alive.
+    """
+    named: dict[str, Any] = dict(zip(("pre", *_INPUTS), saved, strict=True))
+    saved.clear()
+    if _is_quantized(named["w1"]):  # only here, so that torch.compile can trace a pass that inference never runs
+        raise RuntimeError(
+            "8-bit experts are for inference and have no gradient; train the model before moelab.quantize"
+        )
+    wanted = [name for name, need in zip(_INPUTS, needed, strict=True) if need]
+    if num_rows == 0:
+        return [named[name].new_zeros(named[name].shape) for name in wanted]
+    with running_on(dy.device):
+        grads = passes.backward(passes.Call(_ACTIVATIONS[activation], backend, num_rows, dy.dtype), dy, named, wanted)
+    return [grads[name] for name in wanted]
+
+
+backward = torch.library.custom_op("moelab::fused_moe_backward", _backward, mutates_args=())
+
+
+@backward.register_fake
+def _(dy: Tensor, saved: list[Any], *rest: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, need in zip(saved[1:], rest[-1], strict=True) if need]
+
+
+def _is_quantized(w1: Tensor | None) -> bool:
+    return w1 is not None and w1.itemsize == 1
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.activation, ctx.backend, ctx.num_rows = inputs[: len(_INPUTS) + 3]
+    ctx.save_for_backward(output[1], *tensors)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or autograd would fill a whole pre-activation with zeros
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return (None,) * len(ctx.needs_input_grad)
+    needed = list(ctx.needs_input_grad[: len(_INPUTS)])
+    dy, saved, options = dy.contiguous(), list(ctx.saved_tensors), (ctx.activation, ctx.backend, ctx.num_rows, needed)
+    if is_watched(dy) and not _is_quantized(saved[2]):
+        visible = partial(twins.forward, activation=_ACTIVATIONS[ctx.activation], num_rows=ctx.num_rows)
+        grads = iter(twins.grads(visible, saved[1:], needed, dy))
+    elif is_plain(dy, *saved):
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        grads = iter(_backward(dy, saved, *options))
+    else:
+        grads = iter(backward(dy, saved, *options))
+    return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+
+
+class _Direct(torch.autograd.Function):
+    """The operator without torch's dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        _save(ctx, inputs, output := _forward(*inputs))
+        return output
+
+    backward = staticmethod(_differentiate)

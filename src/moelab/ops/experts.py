@@ -1,0 +1,171 @@
+"""The routed experts: `fused_moe`, the same for weights in any format, and the same with torch between the products."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moelab.checks import check_choice
+from moelab.kernels.weight import Weight
+from moelab.ops.autograd import apply
+from moelab.ops.backends import check_backend
+from moelab.ops.chunks import check_chunk_tokens, in_chunks, takes_chunks
+from moelab.ops.operands import (
+    FLOATS,
+    check_halves,
+    check_kinds,
+    check_shapes,
+    count_rows,
+    follow_autocast,
+    in_one_dtype,
+    with_weighed_inputs,
+)
+from moelab.ops.plain import refuse_transforms, wants_grad
+from moelab.ops.quantize import check_scales
+
+
+def fused_moe(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    *,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    activation: str = "swiglu",
+    backend: str = "auto",
+    max_routes: int | None = None,
+    weigh_inputs: bool = False,
+    chunk_tokens: int | None = None,
+) -> Tensor:
+    """y[t] = Σₖ weights[t, k]·(w2[e]·activation(w1[e]·x[t] + b1[e]) + b2[e]), with e = experts[t, k].
+
+    Differentiable in everything but `experts`. Under autocast it runs in the autocast dtype.
+
+    Args:
+        x: [T, D] tokens.
+        w1: [E, 2I, D] with the gate half first, or [E, I, D] for an ungated activation.
+        w2: [E, O, I].
+        experts: int32 or int64 [T, K]. Ids may repeat. -1 is an empty slot, and any other outside [0, E) an error.
+        weights: [T, K] of any floating dtype, applied in fp32.
+        b1: [E, 2I] or [E, I].
+        b2: [E, O].
+        activation: "swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu" or "relu2".
+        backend: "auto", "reference", "triton" or "cuda".
+        max_routes: a bound on the filled slots, which then sizes the buffers in place of T·K. Should there
+            be more, the last in order of expert and token are treated as empty.
+        weigh_inputs: apply each weight to the expert's input, as Llama 4 does, instead of its output.
+        chunk_tokens: when no gradient is wanted, take at most so many tokens at a time, so that no buffer but
+            the output grows with T. `max_routes` then bounds each chunk's filled slots, as a bound on all does.
+
+    Returns:
+        [T, O] in the dtype of `x`.
+    """
+    up, down = Weight(w1, b1), Weight(w2, b2)
+    return routed_experts(x, up, down, experts, weights, activation, backend, max_routes, weigh_inputs, chunk_tokens)
+
+
+def routed_experts(
+    x: Tensor,
+    w1: Weight,
+    w2: Weight,
+    experts: Tensor,
+    weights: Tensor,
+    activation: str = "swiglu",
+    backend: str = "auto",
+    max_routes: int | None = None,
+    weigh_inputs: bool = False,
+    chunk_tokens: int | None = None,
+    *,
+    x_scales: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """`fused_moe` for weights in any one format.
+
+    For 8-bit weights, tokens and hidden rows are quantised as they come, with the `eps` of `quantize_rows`, and a
+    backward pass raises. With `x_scales`, `x` is 8-bit already and the result is of `out_dtype`.
+    """
+    check_backend(backend)
+    check_chunk_tokens(chunk_tokens)
+    given = check_shapes(x, w1.values, w2.values, experts, weights, w1.bias, w2.bias, activation)
+    if w1.scales is None:
+        check_kinds(given)
+    else:
+        check_scales(given, x_scales, w1, w2, activation)
+        refuse_transforms("8-bit experts", x, weights)
+        check_choice("out_dtype", out_dtype or x.dtype, FLOATS)
+        if x_scales is not None and (weigh_inputs or chunk_tokens):
+            raise ValueError("weigh_inputs and chunk_tokens need tokens that are not yet quantised")
+    num_rows = count_rows(experts, max_routes)
+
+    if takes_chunks(chunk_tokens, x) and not wants_grad(x, weights, *w1[:2], *w2[:2]):
+        _, w1, w2 = _prepared(x[:0], w1, w2)  # autocast casts these once, and the tokens by chunks
+
+        def whole(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+            return routed_experts(x, w1, w2, experts, weights, activation, backend, max_routes, weigh_inputs)
+
+        return in_chunks(whole, x, experts, weights, chunk_tokens)
+
+    def run(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        return apply(x, w1, w2, experts, weights, activation, backend, num_rows, x_scales, out_dtype, eps)
+
+    x, w1, w2 = _prepared(x, w1, w2)
+    x_scales, weights = _contiguous(x_scales), _widened(weights, x)
+    return with_weighed_inputs(run, x, experts, weights) if weigh_inputs else run(x, experts, weights)
+
+
+def _prepared(x: Tensor, w1: Weight, w2: Weight) -> tuple[Tensor, Weight, Weight]:
+    """After autocast, and contiguous where kernels need that."""
+    if w1.scales is None:
+        x, up, down, b1, b2 = in_one_dtype(x, w1.values, w2.values, w1.bias, w2.bias)
+        return x, Weight(up, b1), Weight(down, b2)
+    w1, w2 = (Weight(w.values, _contiguous(w.bias), _contiguous(w.scales), w.blocked) for w in (w1, w2))
+    return follow_autocast(x) if x.dtype in FLOATS else x, w1, w2
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _widened(weights: Tensor, x: Tensor) -> Tensor:
+    return weights.double() if x.dtype == torch.float64 else weights.float()
+
+
+def unfused_moe(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    activation: Callable[[Tensor], Tensor],
+    *,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`fused_moe` with `w1` [E, N, D] and any `activation` from rows [R, N] to [R, I] that treats each row alone.
+
+    The rows are the routes in the order of `Plan`. `finish` maps the experts' outputs [R, O] and their ids [R] to what
+    is weighted and summed. For an empty slot, both functions get a row of zeros, `finish` with id 0, and what they make
+    of it is dropped.
+    """
+    check_backend(backend)
+    check_halves(x, w1, w2, experts, weights, b1, b2)
+    x, up, down = _prepared(x, Weight(w1, b1), Weight(w2, b2))
+    weights, options = _widened(weights, x), ("identity", backend, count_rows(experts, None))
+    hidden = activation(apply(x, up, None, experts, weights.detach(), *options))
+    if hidden.shape != (shape := (experts.numel(), w2.shape[2])):
+        raise ValueError(f"the activation must give [R, I] = {list(shape)}, got {list(hidden.shape)}")
+    hidden = hidden.to(x.dtype)
+    if finish is None:
+        return apply(hidden, None, down, experts, weights, *options)
+
+    # As tokens of their own, the routes sort into the same rows.
+    ids, filled = experts.reshape(-1, 1), experts >= 0
+    outputs = apply(hidden, None, down, ids, weights.new_ones(ids.shape), *options)
+    outputs = finish(outputs, torch.where(filled, experts, 0).flatten()).unflatten(0, experts.shape)
+    terms = torch.where(filled[..., None], outputs, 0) * torch.where(filled, weights, 0)[..., None]
+    return terms.sum(1).to(x.dtype)
