@@ -263,7 +263,7 @@ def test_a_product_is_taken_or_refused_with_its_reason(weight, dtype, reason, mo
         (Weight(halves(2, 32, 32), halves(2, 32)), Weight(halves(2, 32, 32)), 1, gemm.decode),
         (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32)), 3, gemm.stream),
         (eighths(torch.int8), eighths(torch.int8), 1, gemm.stream),
-        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32)), 9, "worth sorting"),
+        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32)), 9, "worth a plan"),
         (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32).mT), 1, "only contiguous"),
         (Weight(halves(2, 32, 32)), Weight(halves(2, 12, 32)), 1, "a width of 12"),
         (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32), halves(65)[1:].view(2, 32)), 1, "16 bytes"),

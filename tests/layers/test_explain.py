@@ -77,7 +77,7 @@ def test_on_hopper_a_layer_runs_on_the_extension_alone(device):
     assert steps(found)["matmul"].tile == "144 × 256, clustered, ticketed"
     with torch.no_grad():
         assert [choice.step for choice in moelab.explain(layer, x[:1]) if choice.operands] == ["decode"]
-        assert "not cuda: so many routes are worth sorting" in str(moelab.explain(layer, x))
+        assert "not cuda: so many routes are worth a plan" in str(moelab.explain(layer, x))
 
 
 class Model(nn.Module):

@@ -204,3 +204,16 @@ def test_bad_arguments_are_named(change, error, message):
     case = Case.random(9, 32, 16, 4, 2)
     with pytest.raises(error, match=message):
         fused_moe(**case.inputs | {"experts": case.experts} | change)
+
+
+@pytest.mark.parametrize("tokens", [1, 128, 129, 700])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_a_cpu_few_tokens_and_many_give_the_bits_of_training(tokens, dtype):
+    """Up to 256 routes need no plan, and more go in bands. Experts 0 and 7 are idle."""
+    case = Case.random(tokens, 32, 16, 8, 2, bias=True, dtype=dtype)
+    case.experts[case.experts % 7 == 0] = -1
+    case.inputs["weights"][case.experts < 0] = torch.nan
+    with listening() as heard:
+        y = case.forward("auto")
+    assert (heard[0].step, heard[0].backend) == ("decode", "reference" if tokens <= 128 else "none")
+    assert torch.equal(y, case.check("auto")["y"])

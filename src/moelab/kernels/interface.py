@@ -5,7 +5,7 @@ An offer has its tile and the product bound in already, so the passes of `moelab
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
@@ -88,6 +88,9 @@ class Kernels(NamedTuple, Generic[AnyPlan, Refusal]):
 
 class Backend(Protocol):
     def offer(self, product: Product) -> Kernels[Any, str]: ...
+
+    def offer_decode(self, up: Product, down: Product, num_tokens: int) -> partial[Tensor] | str:
+        """Both products and the combine as one step, for so few tokens that a plan would cost more than it saves."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Choice(NamedTuple):
     Attributes:
         step: the kernel's name, which is the same in every back end.
         operands: for the experts' steps, the sizes and formats that decided.
-        backend: "cuda", "triton" or "reference".
+        backend: "cuda", "triton" or "reference"; "none" for a short cut that was not taken.
         tile: the rows × columns of its tiles, and how it orders them, if it has a choice.
         passed_over: each faster back end or method, with its reason.
     """
@@ -76,13 +76,9 @@ def choose(backend: str, product: Product) -> Kernels[Any, Never]:
 
 @lru_cache(maxsize=1024)
 def _choose(backend: str, product: Product) -> tuple[Kernels[Any, Never], list[Choice]]:
-    first = backends.resolve_backend(backend, product.device, product.dtype)
-    fp8 = product.scheme and product.scheme.dtype.is_floating_point
-    if fp8 and first != "reference" and (obstacle := backends.fp8_obstacle(product.device)):
-        raise RuntimeError(f"{obstacle}; use int8, or backend='reference' to emulate FP8")
+    first, unusable = _fastest(backend, product)
     offers = {name: _backend(name).offer(product) for name in (("cuda", "triton") if first == "cuda" else (first,))}
-    unusable, operands = backends.faster_than(first, backend, product.device, product.dtype), _operands(product)
-    kernels, choices = [], []
+    kernels, choices, operands = [], [], _operands(product)
     for step, *offered in zip(Kernels._fields, *offers.values(), strict=True):
         answers = dict(zip(offers, offered, strict=True))
         refusals = tuple((name, answer) for name, answer in answers.items() if isinstance(answer, str))
@@ -91,6 +87,15 @@ def _choose(backend: str, product: Product) -> tuple[Kernels[Any, Never], list[C
         kernels.append(kernel)
         choices.append(Choice(step, operands, name, tile.label if tile else "", unusable + refusals))
     return Kernels._make(kernels), choices
+
+
+def _fastest(backend: str, product: Product) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """The first back end to ask, and why no faster one."""
+    name = backends.resolve_backend(backend, product.device, product.dtype)
+    fp8 = product.scheme and product.scheme.dtype.is_floating_point
+    if fp8 and name != "reference" and (obstacle := backends.fp8_obstacle(product.device)):
+        raise RuntimeError(f"{obstacle}; use int8, or backend='reference' to emulate FP8")
+    return name, backends.faster_than(name, backend, product.device, product.dtype)
 
 
 def _backend(name: str) -> Backend:
@@ -117,24 +122,20 @@ def choose_plan(backend: str, device: torch.device, num_experts: int, num_rows: 
 
 
 def choose_decode(backend: str, up: Product, down: Product, num_tokens: int) -> Callable[..., Tensor] | None:
-    """The extension's whole forward pass for a few tokens, which needs no plan, if it has one for these products."""
+    """The whole forward pass as one step, if the fastest back end has that for so many tokens."""
     refuse_forward_mode()
     kernel, choice = _choose_decode(backend, up, down, num_tokens)
-    if _listeners and choice:
-        _tell(choice)
+    _tell(choice)
     return kernel
 
 
 @lru_cache(maxsize=1024)
-def _choose_decode(
-    backend: str, up: Product, down: Product, num_tokens: int
-) -> tuple[Callable[..., Tensor] | None, Choice | None]:
-    if backends.resolve_backend(backend, up.device, up.dtype) != "cuda":
-        return None, None
-    answer = cuda.offer_decode(up, down, num_tokens)
+def _choose_decode(backend: str, up: Product, down: Product, num_tokens: int) -> tuple[partial[Tensor] | None, Choice]:
+    name, unusable = _fastest(backend, up)
+    answer = _backend(name).offer_decode(up, down, num_tokens)
     if isinstance(answer, str):
-        return None, Choice("decode", _operands(up), "none", passed_over=(("cuda", answer),))
-    return answer, Choice(answer.func.__name__, _operands(up), "cuda")
+        return None, Choice("decode", _operands(up), "none", "", (*unusable, (name, answer)))
+    return answer, Choice(answer.func.__name__, _operands(up), name, "", unusable)
 
 
 def choose_sparse(step: str, backend: str, like: Tensor, dtype: torch.dtype | None = None) -> Callable[..., Any]:

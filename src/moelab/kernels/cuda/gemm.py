@@ -78,7 +78,7 @@ def weight_grad(left: Tensor, right: Tensor, plan: Plan, *, gather_left: bool) -
 def decode(
     up: Product, x: Rows, w1: Weight, w2: Weight, experts: Tensor, weights: Tensor, to_rows: Callable[[Tensor], Rows]
 ) -> Tensor:
-    """The whole forward pass in 16 bits, by a matrix-vector product for each route."""
+    """In 16 bits, by a matrix-vector product for each route."""
     function, gated = up.activation.function, up.activation.gated
     return _decode(x.values, w1.values, w2.values, experts, weights, w1.bias, w2.bias, function, gated)
 
@@ -86,7 +86,7 @@ def decode(
 def stream(
     up: Product, x: Rows, w1: Weight, w2: Weight, experts: Tensor, weights: Tensor, to_rows: Callable[[Tensor], Rows]
 ) -> Tensor:
-    """The whole forward pass, with rows in the routes' order. `to_rows` puts the hidden ones into the format of `x`."""
+    """`decode` with one reading of each expert's weights, and with rows in the routes' order."""
     function, gated = up.activation.function, up.activation.gated
     hidden, rows = _stream(x.values, w1.values, w1.bias, experts, x.scales, w1.scales, function, gated, True)
     hidden, scales = to_rows(hidden)

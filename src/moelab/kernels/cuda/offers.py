@@ -30,7 +30,6 @@ def offer(product: Product) -> Kernels[BlockedPlan, str]:
 
 
 def offer_decode(up: Product, down: Product, num_tokens: int) -> partial[Tensor] | str:
-    """The whole forward pass of `up.num_rows` routes without a plan."""
     method = tiles.decoding_method(num_tokens, up.num_rows // num_tokens, up.shape[0])
     if obstacle := _product_obstacle(up) or _product_obstacle(down):
         return obstacle
@@ -39,7 +38,7 @@ def offer_decode(up: Product, down: Product, num_tokens: int) -> partial[Tensor]
     if up.scheme and (up.biased or down.biased):
         return "in 8 bits it takes no bias"
     if method is None:
-        return "so many routes are worth sorting"
+        return "so many routes are worth a plan"
     return partial(gemm.decode if method == "by route" and not up.scheme else gemm.stream, up)
 
 

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from torch import Tensor
+
 from moelab.kernels.interface import Kernels, Product
 from moelab.kernels.reference import gemm, plan, quantize
 from moelab.routing import Plan
@@ -16,3 +18,9 @@ def offer(product: Product) -> Kernels[Plan, str]:
         partial(gemm.activation_grad, product),
         gemm.weight_grad,
     )
+
+
+def offer_decode(up: Product, down: Product, num_tokens: int) -> partial[Tensor] | str:
+    if up.device.type != "cpu":
+        return "it does so only on a CPU"
+    return partial(gemm.decode, up) if up.num_rows <= gemm.BAND else "so many routes are worth a plan"

@@ -1,37 +1,52 @@
 """The experts' matrix products, one expert at a time."""
 
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import accumulate, pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moelab.kernels.interface import Product
+from moelab.kernels.reference.indices import assert_within
 from moelab.kernels.schemes import spread, spread_weight
 from moelab.kernels.weight import Rows, Weight
 from moelab.routing import Plan
 
-
-def _spans(plan: Plan) -> dict[int, slice]:
-    """The rows of each expert that has any."""
-    return {expert: slice(*ends) for expert, ends in enumerate(pairwise(plan.offsets.tolist())) if ends[0] < ends[1]}
+BAND = 256  # rows that go through all of a kernel's steps together, while they are in a CPU's cache
 
 
-def _multiply(source: Rows, weight: Weight, plan: Plan, gather: bool, parts: int = 1) -> Tensor:
+def _bands(plan: Plan) -> Iterator[tuple[slice, dict[int, int]]]:
+    """Stretches of the filled rows, each with its experts' numbers of rows. Idle experts are left out."""
+    ends, first, loads = plan.offsets.tolist(), 0, {}
+    for expert, (start, stop) in enumerate(pairwise(ends)):
+        if start < stop:
+            loads[expert] = stop - start
+            if stop - first >= BAND or stop == ends[-1]:
+                yield slice(first, stop), loads
+                first, loads = stop, {}
+
+
+def _taken(source: Tensor, band: slice, plan: Plan, gather: bool) -> Tensor:
+    return source.index_select(0, plan.tokens[band]) if gather else source[band]
+
+
+def _numbers(rows: Rows) -> Tensor:
     """8-bit factors are multiplied as the float32 numbers that they stand for."""
-    rows = source.values
-    if source.scales is not None:
-        rows = rows.float() * spread(source.scales, rows.shape[1])
-    if gather:
-        rows = rows.index_select(0, plan.tokens)
-    out = rows.new_empty(len(rows), weight.values.shape[1])
-    for expert, span in _spans(plan).items():
-        matrix = weight.values[expert]
+    return rows.values if rows.scales is None else rows.values.float() * spread(rows.scales, rows.values.shape[1])
+
+
+def _multiply(rows: Tensor, weight: Weight, loads: dict[int, int], parts: int = 1) -> Tensor:
+    out, sizes, matrices = rows.new_empty(rows.shape[0], weight.values.shape[1]), [*loads.values()], weight.values.mT
+    for expert, own, result in zip(loads, rows.split_with_sizes(sizes), out.split_with_sizes(sizes), strict=True):
+        matrix = matrices[expert]
         if weight.scales is not None:
-            matrix = matrix.float() * spread_weight(weight.scales[expert], matrix.shape, weight.blocked, parts)
+            matrix = matrix.float() * spread_weight(weight.scales[expert], matrix.T.shape, weight.blocked, parts).T
         if weight.bias is None:
-            torch.mm(rows[span], matrix.T, out=out[span])
+            torch.mm(own, matrix, out=result)
         else:
-            torch.addmm(weight.bias[expert].to(rows.dtype), rows[span], matrix.T, out=out[span])
+            torch.addmm(weight.bias[expert].to(rows.dtype), own, matrix, out=result)
     return out
 
 
@@ -42,19 +57,50 @@ def matmul(
 
     `source` holds rows [R, M], or with `gather` tokens [T, M]. It has scales if the weight has.
     """
-    pre = _multiply(source, weight, plan, gather, product.activation.parts)
-    return product.activation(pre).to(product.dtype), pre.to(product.dtype) if keep else None
+    values, activation, width = _numbers(source), product.activation, product.shape[1]
+    out = values.new_empty(product.num_rows, width // activation.parts, dtype=product.dtype)
+    pre = out.new_empty(product.num_rows, width) if keep else None
+    for band, loads in _bands(plan):
+        sums = _multiply(_taken(values, band, plan, gather), weight, loads, activation.parts)
+        out[band] = activation(sums)
+        if pre is not None:
+            pre[band] = sums
+    return out, pre
 
 
 def combine(source: Tensor, weights: Tensor | None, plan: Plan) -> Tensor:
     """Sum each token's rows of `source` [R, N], times `weights` [T, K], slot by slot in fp32: [T, N]."""
-    total = source.new_zeros(len(plan.rows), source.shape[1], dtype=torch.promote_types(source.dtype, torch.float32))
-    for slot, rows in enumerate(plan.rows.unbind(1)):
-        term = source.index_select(0, rows.clamp(min=0)).to(total.dtype)
-        if weights is not None:
-            term *= weights[:, slot, None]
-        total += term.index_fill_(0, (rows < 0).nonzero()[:, 0], 0)
-    return total.to(source.dtype)
+    filled = plan.rows >= 0
+    factors = None if weights is None else weights.masked_select(filled)
+    return _sum_bags(source, plan.rows.masked_select(filled), F.pad(filled.sum(1).cumsum(0), (1, 0)), factors)
+
+
+def _sum_bags(source: Tensor, rows: Tensor, ends: Tensor, factors: Tensor | None) -> Tensor:
+    wide = source.to(torch.promote_types(source.dtype, torch.float32))
+    sums = F.embedding_bag(rows, wide, ends, mode="sum", per_sample_weights=factors, include_last_offset=True)
+    return sums.to(source.dtype)
+
+
+def decode(
+    up: Product, x: Rows, w1: Weight, w2: Weight, experts: Tensor, weights: Tensor, to_rows: Callable[[Tensor], Rows]
+) -> Tensor:
+    """The whole forward pass of a few routes, without a plan. `to_rows` puts the hidden rows into the format of `x`.
+
+    The host sorts them, in less time than the calls of torch that make a plan would take.
+    """
+    slots, top_k = experts.tolist(), experts.shape[1]
+    ids = [expert for token in slots for expert in token]
+    if not -1 <= min(ids) <= max(ids) < up.shape[0]:
+        assert_within("expert ids", experts, up.shape[0])
+    filled = [route for route, expert in enumerate(ids) if expert >= 0]
+    order = sorted(filled, key=ids.__getitem__)
+    loads, row_of = Counter(ids[route] for route in order), {route: row for row, route in enumerate(order)}
+    lists = [route // top_k for route in order], filled, [row_of[route] for route in filled]
+    tokens, routes, rows = torch.tensor(lists, dtype=torch.int64)
+    hidden = up.activation(_multiply(_numbers(x).index_select(0, tokens), w1, loads, up.activation.parts))
+    outputs = _multiply(_numbers(to_rows(hidden.to(up.dtype))), w2, loads).to(up.dtype)
+    ends = torch.tensor([0, *accumulate(top_k - token.count(-1) for token in slots)])
+    return _sum_bags(outputs, rows, ends, weights.take(routes))
 
 
 def activation_grad(
@@ -65,12 +111,16 @@ def activation_grad(
     With G = dy·w2 and A = activation(pre) in each row, returns the gradient of `pre`, the gradient
     ⟨G, A⟩ of `weights` [T, K] and, with `keep`, the rows weight·A that w2's gradient needs.
     """
-    grad = _multiply(Rows(dy), Weight(w2.mT), plan, gather=True)
-    scale = weights.flatten().index_select(0, plan.routes)[:, None]
-    hidden, d_pre = product.activation.backward(pre, (grad * scale).to(pre.dtype))
-    dots = torch.linalg.vecdot(grad.to(weights.dtype), hidden.to(weights.dtype))
-    d_weights = torch.where(plan.rows >= 0, dots[plan.rows], 0)
-    return d_pre, d_weights, (hidden * scale).to(pre.dtype) if keep else None
+    d_pre, d_weights = torch.empty_like(pre), torch.zeros_like(weights)
+    weighted = pre.new_empty(len(pre), w2.shape[2]) if keep else None
+    for band, loads in _bands(plan):
+        grad, routes = _multiply(_taken(dy, band, plan, True), Weight(w2.mT), loads), plan.routes[band]
+        scale = weights.view(-1, 1)[routes]
+        hidden, d_pre[band] = product.activation.backward(pre[band], (grad * scale).to(pre.dtype))
+        d_weights.view(-1)[routes] = torch.linalg.vecdot(grad.to(weights.dtype), hidden.to(weights.dtype))
+        if weighted is not None:
+            weighted[band] = hidden * scale
+    return d_pre, d_weights, weighted
 
 
 def weight_grad(left: Tensor, right: Tensor, plan: Plan, *, gather_left: bool) -> Tensor:
@@ -78,11 +128,10 @@ def weight_grad(left: Tensor, right: Tensor, plan: Plan, *, gather_left: bool) -
 
     One side holds tokens, [T, M] on the left or [T, N] on the right; the other holds rows.
     """
-    if gather_left:
-        left = left.index_select(0, plan.tokens)
-    else:
-        right = right.index_select(0, plan.tokens)
-    out = left.new_zeros(len(plan.offsets) - 1, left.shape[1], right.shape[1])
-    for expert, span in _spans(plan).items():
-        torch.mm(left[span].T, right[span], out=out[expert])
+    out = left.new_empty(len(plan.offsets) - 1, left.shape[1], right.shape[1])
+    out.index_fill_(0, (plan.offsets.diff() == 0).nonzero()[:, 0], 0)
+    for band, loads in _bands(plan):
+        sides = _taken(left, band, plan, gather_left), _taken(right, band, plan, not gather_left)
+        for expert, own, other in zip(loads, *(side.split([*loads.values()]) for side in sides), strict=True):
+            torch.mm(own.T, other, out=out[expert])
     return out

@@ -19,3 +19,7 @@ def offer(product: Product) -> Kernels[BlockedPlan, str]:
         partial(matmul.activation_grad, product, tile=tiles.choose("activation_grad", product)),
         partial(weight_grad.weight_grad, tile=tiles.choose("weight_grad", product)),
     )
+
+
+def offer_decode(up: Product, down: Product, num_tokens: int) -> str:
+    return "it has no such kernel"
