@@ -6,7 +6,9 @@ from types import MethodType
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from presets import accepted, every_preset, prepared
+from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -221,3 +223,15 @@ def test_a_layers_named_backend_reaches_a_built_gate():
     assert moelab.MoE(8, 8, 4, gates.create("topk", 8, 4, backend="reference")).gate.backend == "reference"
     with pytest.raises(ValueError, match="unknown backend 'cude'"):
         gates.create("topk", 8, 4, backend="cude")
+
+
+@pytest.mark.parametrize("name", ["gshard", "remoe", "noisy_topk"])
+@pytest.mark.usefixtures("poisoned")  # which is deterministic mode
+def test_in_deterministic_mode_a_compiled_gate_adds_by_no_scatter(name, device):
+    """The compiler would leave each to a sort."""
+    gate, x, graphs = gates.create(name, 8, 16, backend="cuda").to(device).eval(), torch.randn(11, 8, device=device), []
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or make_boxed_func(graph))
+    (actual, grads), (expected, eager_grads) = step(torch.compile(gate, backend=backend), x), step(gate, x)
+    torch.testing.assert_close((actual.weights, actual.losses, grads), (expected.weights, expected.losses, eager_grads))
+    assert ["scatter_add" in graph.code for graph in graphs] == [False, False]

@@ -173,6 +173,14 @@ def test_a_saved_case_is_reused(tmp_path):
     assert (both["rows"][: len(first)], left) == (first, [LARGE])
 
 
+def test_a_record_names_the_kernels_that_ran_also_when_it_is_reused(tmp_path):
+    first, again = (benchmark([SMALL], layer_rows, folder=tmp_path, progress=False)["kernels"] for _ in range(2))
+    assert first == again
+    assert any(
+        line.startswith("decode of") and ": reference; not cuda or triton: the tensors are" in line for line in first
+    )
+
+
 def test_warm_up_calls_are_not_timed(monkeypatch):
     now, costs = [0.0], iter([0.5, 0.01] + [0.02] * 50 + [0.01] * 60)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])

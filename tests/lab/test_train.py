@@ -22,7 +22,7 @@ SMALL = Config(dim=32, hidden_dim=32, context=16, batch=8, steps=8, eval_windows
 
 
 def outcome(run):
-    return run["history"], run["held_out"]
+    return run["history"], run["held_out"], run["kernels"]
 
 
 def interrupt_at(step, patch):
@@ -82,6 +82,12 @@ def test_compiling_changes_the_gradients_only_by_rounding(options, corpus, devic
         (stepper := Stepper(replace(config, compile=compile), corpus, device))(0)
         grads.append([parameter.grad for parameter in stepper.model.parameters()])
     assert 0 < max(relative_error(compiled, eager) for eager, compiled in zip(*grads, strict=True)) < 0.05
+
+
+def test_a_run_records_its_kernels(corpus, device, best_backend):
+    kernels = train(replace(SMALL, steps=2), corpus, device=device, progress=False)["kernels"]
+    assert {line.split()[0] for line in kernels} >= {"route", "matmul", "activation_grad", "weight_grad"}
+    assert all(f": {best_backend}" in line for line in kernels if line.startswith("make_plan of 256 rows"))
 
 
 def test_accumulation_gives_the_whole_batchs_step(corpus):

@@ -15,14 +15,27 @@ def best_of(values: Tensor, allowed: Tensor, k: int | None = None) -> Tensor:
     return torch.where(allowed.gather(-1, ids), ids, -1)
 
 
+def _sorts_to_scatter() -> bool:
+    """In deterministic mode the compiler leaves a scatter to a sort. Comparing each id with each expert it fuses."""
+    return torch.compiler.is_compiling() and torch.are_deterministic_algorithms_enabled()
+
+
+def _is_expert(ids: Tensor, num_experts: int) -> Tensor:
+    return ids[..., None] == torch.arange(num_experts, device=ids.device)
+
+
 def pick(values: Tensor, ids: Tensor) -> Tensor:
     """`values` [T, E] at `ids` [T, K]; 0 in an empty slot."""
+    if _sorts_to_scatter():  # which is a gather's backward pass
+        return torch.where(_is_expert(ids, values.shape[1]), values[:, None], 0).sum(-1, dtype=values.dtype)
     return torch.where(ids >= 0, values.gather(1, ids.clamp(min=0)), 0)
 
 
 def tally(ids: Tensor, num_experts: int, amounts: Tensor | None = None) -> Tensor:
     """Count `ids` [..., N] by expert, or add up their `amounts`: [..., E]."""
     amounts = torch.ones_like(ids) if amounts is None else amounts
+    if _sorts_to_scatter():
+        return torch.where(_is_expert(ids, num_experts), amounts[..., None], 0).sum(-2, dtype=amounts.dtype)
     return amounts.new_zeros(*ids.shape[:-1], num_experts + 1).scatter_add(-1, ids + 1, amounts)[..., 1:]
 
 

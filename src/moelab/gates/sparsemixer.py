@@ -31,7 +31,7 @@ class SampleContenders(TopK):
         for _ in range(self.top_k):
             drawn = (logits - torch.empty_like(logits).exponential_().log()).nan_to_num()
             picks.append(torch.where(_contenders(logits, taken, self.epsilon), drawn, -torch.inf).argmax(1, True))
-            taken = taken.scatter(1, picks[-1], True)
+            taken = taken | (tally(picks[-1], logits.shape[1]) > 0)
         return torch.cat(picks, 1)
 
 

@@ -43,7 +43,7 @@ def _softmax_over(exponents: Tensor, summed: Tensor, served: Tensor) -> Tensor:
     """exp at `served` over its sum at `summed`. A hashed or rerouted token's probabilities may all have underflowed."""
 
     def at(ids: Tensor) -> tuple[Tensor, Tensor]:
-        picked = exponents.gather(1, ids.clamp(min=0))
+        picked = pick(exponents, ids)
         shut = (ids < 0) | (picked == -torch.inf)
         return picked.masked_fill(shut, torch.finfo(picked.dtype).min), shut
 

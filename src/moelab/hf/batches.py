@@ -15,7 +15,7 @@ def cache_among(values: Iterable[Any]) -> Cache | None:
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
-def shown_batch(arguments: Mapping[str, Any], past: int) -> Batch | None:
+def shown_batch(arguments: Mapping[str, Any], past: int, *, positions: bool = True) -> Batch | None:
     """For a call that follows `past` cached tokens. None if it is not a call on text. Nothing waits for the device."""
     tokens, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
     if not isinstance(inputs := tokens if embeds is None else embeds, Tensor) or inputs.dim() < 2:
@@ -34,9 +34,9 @@ def shown_batch(arguments: Mapping[str, Any], past: int) -> Batch | None:
     else:
         mask = None if attention is None else _attends_to_itself(attention, shape, past, device)
     batch = Batch(shape, mask=mask, binding=mask is not None)
-    if isinstance(places, Tensor) and places.dim() == 2:
+    if positions and isinstance(places, Tensor) and places.dim() == 2:
         batch.positions = places.expand(shape).clone()
-    elif past:
+    elif positions and past:
         batch.positions = earlier + batch.real(device).cumsum(1) - 1
     if isinstance(tokens, Tensor) and tokens.shape == shape:
         batch.tokens = tokens.clone()

@@ -143,7 +143,7 @@ def _takes_keywords(module: nn.Module) -> bool:
 def _tokens(arguments: Mapping[str, Any]) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     cache = cache_among(arguments.values())
     past = 0 if cache is None or arguments.get("attention_mask") is None else int(cache.get_seq_length())
-    if (batch := shown_batch(arguments, past)) is None:
+    if (batch := shown_batch(arguments, past, positions=False)) is None:
         return None, None, None
     positions: Any = arguments.get("position_ids")
     if isinstance(positions, Tensor) and positions.dim() == 3:  # a model that sees images has the text's first

@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -47,8 +48,7 @@ def sweep(
     `jobs` runs go at once: by default one for each core, or one on a GPU. `schemes` are those of `train`.
     """
     device, seeds, folder = find_device(device), list(seeds), Path(folder)
-    if not arms or not seeds or len(set(seeds)) < len(seeds):
-        raise ValueError(f"a sweep needs arms and distinct seeds, got arms {list(arms)} and seeds {seeds}")
+    check_seeds(arms, seeds)
     # Seed by seed, so that runs which start together compile different arms, and the later seeds find that done.
     asked = [replace(config, seed=seed) for seed in seeds for config in arms.values()]
     configs = list(map(_without_defaults, asked))
@@ -67,10 +67,23 @@ def sweep(
         get_reusable_executor(reuse=True).shutdown()
     named = zip([*arms] * len(seeds), configs, strict=True)
     calls = (job(_run, arm, config, corpus, folder, device, schemes, settings, KNOWN) for arm, config in named)
-    results = Parallel(min(jobs, len(configs)), return_as="generator", batch_size=1)(calls)
-    found = zip(counted(results, work, "runs", progress), asked, strict=True)
+    found = zip(side_by_side(calls, jobs, work, progress), asked, strict=True)
     runs = [run | {"config": config.to_json()} for run, config in found]
     return {arm: runs[place :: len(arms)] for place, arm in enumerate(arms)}
+
+
+def check_seeds(arms: Mapping[str, Config], seeds: Sequence[int]) -> None:
+    if not arms or not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"a sweep needs arms and distinct seeds, got arms {list(arms)} and seeds {seeds}")
+
+
+def side_by_side(calls: Iterable[Any], jobs: int, work: Sequence[int], progress: bool) -> list[Any]:
+    """The results of `calls`, each a `job` with its amount of `work`."""
+    with warnings.catch_warnings():
+        # joblib suspects a leak in a worker that reads a saved run and then starts CUDA. It only replaces it.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
+        results = Parallel(min(jobs, len(work)), return_as="generator", batch_size=1)(calls)
+        return list(counted(results, work, "runs", progress))
 
 
 def _without_defaults(config: Config) -> Config:

@@ -23,8 +23,7 @@ class Explanation(tuple[Choice, ...]):
             lines.append(operands or "routing")
             for choice in choices:
                 lines.append(f"  {choice.step:16}{choice.backend:11}{choice.tile}".rstrip())
-                reasons = groupby(choice.passed_over, lambda refusal: refusal[1])
-                lines += [f"    not {' or '.join(name for name, _ in names)}: {why}" for why, names in reasons]
+                lines += [f"    {reason}" for reason in choice.reasons]
         return "\n".join(lines) or "no kernel of moelab ran"
 
 

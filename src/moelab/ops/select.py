@@ -5,9 +5,10 @@ refusals are kept, so that `listening` can tell what ran and why nothing faster 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from importlib import import_module
+from itertools import groupby
 from typing import Any, NamedTuple, Never, TypeVar
 
 import torch
@@ -41,19 +42,39 @@ class Choice(NamedTuple):
     tile: str = ""
     passed_over: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def reasons(self) -> list[str]:
+        refusals = groupby(self.passed_over, lambda refusal: refusal[1])
+        return [f"not {' or '.join(name for name, _ in names)}: {reason}" for reason, names in refusals]
+
+    def __str__(self) -> str:
+        kernel = ", ".join(filter(None, (self.backend, self.tile)))
+        return "; ".join([f"{self.step} of {self.operands or 'routes'}: {kernel}", *self.reasons])
+
 
 _listeners: list[list[Choice]] = []  # not of one thread, since autograd has its own
+
+
+@contextmanager
+def _heard_by(listeners: list[list[Choice]]) -> Iterator[None]:
+    before, _listeners[:] = _listeners[:], listeners
+    try:
+        yield
+    finally:
+        _listeners[:] = before
 
 
 @contextmanager
 def listening() -> Iterator[list[Choice]]:
     """A list that gets each distinct choice when its kernel first runs. A compiled gate is not heard."""
     heard: list[Choice] = []
-    _listeners.append(heard)
-    try:
+    with _heard_by([*_listeners, heard]):
         yield heard
-    finally:
-        _listeners[:] = [other for other in _listeners if other is not heard]
+
+
+def unheard() -> AbstractContextManager[None]:
+    """For calls that are timed, which listening would slow."""
+    return _heard_by([])
 
 
 def _tell(choice: Choice) -> None:

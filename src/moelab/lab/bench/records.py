@@ -16,6 +16,7 @@ from moelab.lab.fingerprint import fingerprint
 from moelab.lab.progress import counted
 from moelab.lab.provenance import TRAINER, describe, result_key
 from moelab.lab.sources import MODULES
+from moelab.ops.select import listening
 from moelab.storage import load_json, save_json
 
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-4}
@@ -40,7 +41,7 @@ def benchmark(
     With a `folder`, each case is saved there with all its contenders, and reused while its key is the same.
     `prepare` is first called with the cases that are left to measure, and the device.
     """
-    device, rows = find_device(device), []
+    device, rows, kernels = find_device(device), [], []
     homes = [measure.__module__] if measure.__module__ in MODULES else TRAINER  # which a fingerprint takes as given
     modules = {__name__, *homes, *(type(case).__module__ for case in cases)} & MODULES.keys()
     environment, paths = describe(device, modules=modules), _paths(cases, measure, modules, device, folder)
@@ -51,11 +52,12 @@ def benchmark(
         if path and path.exists():
             record = load_json("benchmark", path)
         else:
-            record = {"environment": environment, "rows": _measure_case(case, measure, device)}
+            record = {"environment": environment, **_measure_case(case, measure, device)}
             if path and not any(row.get("skipped", "").startswith(_CURABLE) for row in record["rows"]):
                 save_json("benchmark", record, path)
         rows += record["rows"]
-    return {"environment": environment, "rows": rows}
+        kernels += record["kernels"]
+    return {"environment": environment, "rows": rows, "kernels": list(dict.fromkeys(kernels))}
 
 
 def _paths(
@@ -68,12 +70,12 @@ def _paths(
     return [folder / f"{result_key([*how, repr(case)], device, modules=modules)}.json" for case in cases]
 
 
-def _measure_case(case: Any, measure: Measure, device: torch.device) -> list[Row]:
+def _measure_case(case: Any, measure: Measure, device: torch.device) -> dict[str, Any]:
     sizes = {field.name: getattr(case, field.name) for field in fields(case) if field.name not in _UNRECORDED}
-    with selected(device):
+    with selected(device), listening() as heard:
         rows = list(within_memory(sizes, measure(case, device)))
         torch.cuda.empty_cache()
-    return rows
+    return {"rows": rows, "kernels": list(map(str, heard))}
 
 
 def within_memory(labels: Row, rows: Iterator[Row]) -> Iterator[Row]:

@@ -9,22 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from moelab.ops.select import unheard
+
 Call = Callable[[], object]
 
 
 def laps(call: Call, count: int, device: torch.device) -> list[float]:
     """The milliseconds of each of `count` back-to-back calls."""
-    if device.type == "cpu":
-        stamps = [time.perf_counter()]
-        for _ in range(count):
+    with unheard():
+        if device.type == "cpu":
+            stamps = [time.perf_counter()]
+            for _ in range(count):
+                call()
+                stamps.append(time.perf_counter())
+            return [1e3 * (stop - start) for start, stop in pairwise(stamps)]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        events[0].record()
+        for event in events[1:]:
             call()
-            stamps.append(time.perf_counter())
-        return [1e3 * (stop - start) for start, stop in pairwise(stamps)]
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-    events[0].record()
-    for event in events[1:]:
-        call()
-        event.record()
+            event.record()
     events[-1].synchronize()
     return [start.elapsed_time(stop) for start, stop in pairwise(events)]
 

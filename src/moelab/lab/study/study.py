@@ -93,10 +93,7 @@ class Study:
             corpus = self.corpus(source, text_field)
             device, cache = self.profile.device, self.cache / "timed" if timed else self.cache
             jobs = 1 if timed and device == "cuda" else self.jobs(arms.values())
-            with warnings.catch_warnings():
-                # joblib suspects a leak in a worker that reads a saved run and then starts CUDA. It only replaces it.
-                warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
-                runs = sweep(arms, seeds, corpus, cache, device=device, jobs=jobs, schemes=schemes)
+            runs = sweep(arms, seeds, corpus, cache, device=device, jobs=jobs, schemes=schemes)
             save_json("sweep", {"runs": runs}, path)
         runs = self._load("sweep", path)["runs"]
         first = next(iter(runs.values()))[0]

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from joblib import Parallel
 
 from moelab import traces
 from moelab.lab.config import Config
 from moelab.lab.corpus import Corpus
 from moelab.lab.devices import autocast
 from moelab.lab.numerics import switched
-from moelab.lab.sweep import job, run_key, share_out
+from moelab.lab.sweep import check_seeds, job, run_key, share_out, side_by_side
 from moelab.lab.tracing import findings
 from moelab.lab.tracing.probe import Probe, pick_probe
 from moelab.lab.train import train
@@ -83,8 +82,7 @@ class Experiment:
         layer: int = -1,
         jobs: int | None = None,
     ) -> None:
-        if not arms or not seeds or len(set(seeds)) < len(seeds):
-            raise ValueError(f"a sweep needs arms and distinct seeds, got arms {list(arms)} and seeds {seeds}")
+        check_seeds(arms, seeds)
         self.corpus, self.cache, (self.jobs, self._switches) = corpus, cache, share_out(device, jobs)
         self._configs: dict[Case, Config] = {}
         for arm, config in arms.items():
@@ -101,9 +99,9 @@ class Experiment:
 
     def prepare(self, cases: Sequence[Case], device: torch.device) -> None:
         """Train the runs side by side."""
-        distinct = {case.run: case for case in cases}
-        if (jobs := min(self.jobs, len(distinct))) > 1:
-            Parallel(jobs)(job(self._train, case, device) for case in distinct.values())
+        calls = [job(self._train, case, device) for case in {case.run: case for case in cases}.values()]
+        if min(self.jobs, len(calls)) > 1:
+            side_by_side(calls, self.jobs, [1] * len(calls), progress=False)
 
     def _train(self, case: Case, device: torch.device) -> tuple[dict[str, Any], list[traces.Trace]]:
         with switched(self._switches):

@@ -24,6 +24,7 @@ from moelab.lab.train.model import LanguageModel
 from moelab.lab.train.quantization import check_schemes, evaluate_quantized
 from moelab.lab.train.speed import speed
 from moelab.lab.train.step import Stepper
+from moelab.ops.select import listening
 from moelab.storage import sole_writer
 
 _RECORDS = 40  # points in a run's history, after the first step's
@@ -76,7 +77,8 @@ def train(
             stepper = TeamStepper(config, corpus, device, expert_ranks)
             run["environment"] |= {"ranks": stepper.size, "expert_ranks": expert_ranks}
         model, epochs = stepper.model, config.steps * config.batch / len(stepper.batches.windows)
-        run |= {"parameters": sum(map(torch.numel, model.parameters())), "epochs": epochs, "history": [], "step_ms": []}
+        run |= {"parameters": sum(map(torch.numel, model.parameters())), "epochs": epochs}
+        run |= {"kernels": [], "history": [], "step_ms": []}
         start = checkpoints.resume(path, run, stepper) if path and checkpoints.exists(path) else 0
         if len(set(starts := stepper.share(start))) > 1:
             raise ValueError(f"the ranks find {path} at steps {starts}; they must share its folder")
@@ -104,7 +106,12 @@ def _loop(
     recorded = {1} | {math.ceil(steps * point / _RECORDS) for point in range(1, _RECORDS + 1)}
     timed_step, timed_at, saved_at = start, time.perf_counter(), time.perf_counter()
     for step in range(start + 1, steps + 1):
-        observed = stepper(step - 1)
+        if step == 1:
+            with listening() as heard:
+                observed = stepper(0)
+            run["kernels"] = list(map(str, heard))
+        else:
+            observed = stepper(step - 1)
         bar.update()
         if step in recorded:
             observed = stepper.whole_batch(observed)
