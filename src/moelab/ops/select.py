@@ -164,9 +164,10 @@ def choose_sparse(step: str, backend: str, like: Tensor, dtype: torch.dtype | No
     refuse_forward_mode()
     device, dtype = like.device, dtype or like.dtype
     first = backends.resolve_backend(backend, device, dtype)
-    name, refusals = ("triton", (("cuda", "it has no such kernel"),)) if first == "cuda" else (first, ())
+    name = "triton" if first == "cuda" else first
     if _listeners:
-        _tell(Choice(step, "", name, passed_over=backends.faster_than(first, backend, device, dtype) + refusals))
+        refusals = backends.faster_than(first, backend, device, dtype) or (("cuda", "it has no such kernel"),)
+        _tell(Choice(step, f"{like.dtype} {list(like.shape)}".removeprefix("torch."), name, "", refusals))
     return getattr(import_module(f"moelab.kernels.{name}.sparse"), step)
 
 
