@@ -61,7 +61,8 @@ def choose_afresh():
         select._choose_decode.cache_clear()
 
     forget()
-    return forget
+    yield forget
+    forget()
 
 
 @pytest.fixture(scope="session")

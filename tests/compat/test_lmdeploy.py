@@ -243,6 +243,7 @@ def test_bad_arguments_of_fused_moe_are_named(changes, message):
         (lambda given: lmdeploy.fused_moe_kernel_launcher(**given | {"C": given["C"].int()}), "C must .* torch.int32"),
         (lambda given: lmdeploy.fused_moe_kernel_launcher(**given | {"B": given["B"].float()}), "B is torch.float32"),
         (lambda given: lmdeploy.fused_moe_kernel_launcher(**given | {"exp_end": torch.tensor(6)}), r"and \[\]"),
+        (lambda given: lmdeploy.fused_moe_kernel_launcher(**given | {"A": given["A"][:0]}), "the rows of A that"),
         (lambda given: lmdeploy.per_channel_quant(given["B"], torch.int8), r"got shape \[4, 48, 32\]"),
         (lambda given: lmdeploy.per_token_quant_int8(given["A"], 1e-7, torch.int16), "got torch.int16"),
         (lambda given: lmdeploy.per_token_quant_int8(given["A"], -1), "eps must be .* got -1"),

@@ -19,7 +19,14 @@ from moelab.kernels.triton import sparse, tiles
 from moelab.kernels.weight import Rows, Weight, quantize_weight
 
 # Hopper's tiles come close to the limit of shared memory, so whatever changes their buffers is tried.
-HOPPER_VARIANTS = [(), ("geglu", True), ("relu2", True), ("swiglu", True, True), ("identity", True)]
+HOPPER_VARIANTS = [
+    (),
+    ("geglu", True),
+    ("relu2", True),
+    ("swiglu", True, True),
+    ("identity", True),
+    ("identity", True, True),
+]
 
 
 def launch_all(num_tokens, dtype, name="swiglu", bias=False, transposed=False):

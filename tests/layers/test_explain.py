@@ -61,7 +61,7 @@ def test_on_hopper_each_step_goes_to_the_first_back_end_that_takes_it(monkeypatc
     monkeypatch.setattr(backends, "resolve_backend", lambda *arguments: "cuda")
     monkeypatch.setattr(backends, "extension_obstacle", lambda device: None)
     product = Product.of(Weight(torch.empty(2, 32, 32).half().mT, torch.empty(2, 32).half()), torch.float16, 10)
-    kernels, choices = select._choose("auto", product)
+    kernels, choices = select.choose("auto", product), list(select._choices("auto", product))
     assert [choice.step for choice in choices if choice.backend == "triton"] == ["quantize_rows", "matmul"]
     assert steps(choices)["matmul"].passed_over == (("cuda", cuda.offer(product).matmul),)
     assert kernels.matmul.func.__module__ == "moelab.kernels.triton.matmul"
@@ -113,3 +113,12 @@ def test_what_is_no_moe():
     assert str(moelab.explain(nn.Linear(2, 2), torch.ones(2))) == "no kernel of moelab ran"
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got function"):
         moelab.explain(lambda x: x, torch.ones(2))
+
+
+def test_listeners_that_overlap_as_those_of_two_threads_leave_none_behind():
+    first, second = select.listening(), select.listening()
+    lists = first.__enter__(), second.__enter__()
+    for listener in (first, second):
+        listener.__exit__(None, None, None)
+    moelab.MoE(16, 8, 4)(torch.randn(6, 16))
+    assert lists == ([], [])

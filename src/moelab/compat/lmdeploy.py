@@ -64,8 +64,6 @@ def fused_moe_kernel_launcher(
     refuse_transforms("fused_moe_kernel_launcher", A, B, bias)
     check_count("top_k", top_k)
     _check_shard(B, expert_offset, min(len(exp_start), len(exp_end)))
-    if not A.numel():
-        return
 
     routes, local = sorted_idx.flatten().long(), slice(expert_offset, expert_offset + len(B))
     positions, num_rows = torch.arange(len(routes), device=A.device), C.shape[:-1].numel()
@@ -73,8 +71,10 @@ def fused_moe_kernel_launcher(
     sources, targets = routes // top_k if reindex_a else positions, routes if reindex_c else positions
     # From positions to the rows of C. Those that write nothing meet in a spare row.
     writes = owners >= 0
-    sources = checked_ids("the rows of A that sorted_idx names", sources * writes, A.shape[:-1].numel(), 0)
+    sources = checked_ids("the rows of A that sorted_idx names", sources * writes, max(A.shape[:-1].numel(), 1), 0)
     targets = checked_ids("the rows of C that sorted_idx names", targets * writes, max(num_rows, 1), 0)
+    if not A.numel():
+        return
     origins = routes.new_full((num_rows + 1,), len(routes))
     origins = origins.scatter_(0, torch.where(writes, targets, num_rows), positions)[:-1]
     experts, tokens = (torch.cat([column, column.new_full((1,), -1)])[origins] for column in (owners, sources))

@@ -19,7 +19,7 @@ _FUNCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
 class Activation:
     """f(z) on [..., I], or if gated f(gate)·up on [..., 2I] with the gate half first."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
+from threading import RLock
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 from moelab.gates.counting import Counter
 from moelab.layers.quantized import QuantizedExperts
 from moelab.ops.select import Choice, listening
+
+_LOCK = RLock()  # the compiler's stance is the whole process's
 
 
 class Explanation(tuple[Choice, ...]):
@@ -30,8 +33,11 @@ class Explanation(tuple[Choice, ...]):
 def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
     """Which kernels `model(*args, **kwargs)` gets, and why each faster one is passed over.
 
-    It makes the call, uncompiled, under the present grad mode and autocast. For a model in training mode it also runs a
-    backward pass. The model's buffers, gate state and gradients, and the random numbers, are left as they were.
+    It makes the call, uncompiled, under the present grad mode and autocast. The model's buffers, gate state and
+    gradients, and the random numbers, are left as they were.
+
+    In training mode it also calls `torch.autograd.grad` on the tensors, tuples and mappings that the model returns.
+    That does not reach parameters that FSDP2 shards or accelerate offloads, and reentrant checkpointing refuses it.
 
     Args:
         model: an `MoE`, or any module that runs moelab's kernels, such as a transformers model.
@@ -41,6 +47,7 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Explanation:
     tensors = [each for each in tree_leaves((args, kwargs, [*model.parameters()])) if isinstance(each, Tensor)]
     cards = {tensor.device for tensor in tensors if tensor.is_cuda}
     with (
+        _LOCK,
         listening() as heard,
         _on_copies(model),
         torch.random.fork_rng(cards),

@@ -15,7 +15,7 @@ from moelab.kernels.weight import Rows, Weight
 from moelab.ops import passes, twins
 from moelab.ops.backends import running_on
 from moelab.ops.operands import check_routes
-from moelab.ops.plain import is_plain, is_transformed, is_watched, wants_grad
+from moelab.ops.plain import is_plain, is_transformed, is_watched, refuse_forward_mode, wants_grad
 
 _INPUTS = ("x", "w1", "w2", "experts", "weights", "b1", "b2")
 _ACTIVATIONS = ACTIVATIONS | {"identity": IDENTITY}
@@ -40,13 +40,13 @@ def apply(
     down, b2, down_scales, _ = _ABSENT if w2 is None else w2
     x, experts, weights = x.contiguous(), experts.contiguous(), weights.contiguous()
     tensors, scales = (x, up, down, experts, weights, b1, b2), (x_scales, up_scales, down_scales)
-    if up_scales is None and is_transformed():
-        return twins.forward(*tensors, _ACTIVATIONS[activation], num_rows)
-    plain, trains = is_plain(*tensors, *scales), wants_grad(*tensors)
+    plain, trains = is_plain(*tensors, *scales), wants_grad(x, up, down, weights, b1, b2)
     if plain and not trains:
         call = passes.Call(_ACTIVATIONS[activation], backend, num_rows, dtype or x.dtype, eps)
         with running_on(x.device):
             return passes.forward(call, Rows(x, x_scales), w1, w2, experts, weights, keep=False)[0]
+    if not plain and up_scales is None and is_transformed():
+        return twins.forward(*tensors, _ACTIVATIONS[activation], num_rows)
     keep = trains and up is not None and down is not None and up_scales is None
     run: Any = _Direct.apply if plain else forward
     return run(*tensors, activation, backend, num_rows, keep, *scales, bool(blocked), dtype, eps)[0]
@@ -72,6 +72,7 @@ def _forward(
     eps: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """An operator takes no named tuples and gives no None. Exported programs store these arguments by name."""
+    refuse_forward_mode()
     check_routes(experts)
     call = passes.Call(_ACTIVATIONS[activation], backend, num_rows, dtype or x.dtype, eps)
     up = None if w1 is None else Weight(w1, b1, w1_scales, blocked)
@@ -101,6 +102,7 @@ def _backward(
     """
     named: dict[str, Any] = dict(zip(("pre", *_INPUTS), saved, strict=True))
     saved.clear()
+    refuse_forward_mode()
     if _is_quantized(named["w1"]):  # only here, so that torch.compile can trace a pass that inference never runs
         raise RuntimeError(
             "8-bit experts are for inference and have no gradient; train the model before moelab.quantize"

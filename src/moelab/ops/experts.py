@@ -1,6 +1,7 @@
 """The routed experts: `fused_moe`, the same for weights in any format, and the same with torch between the products."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from moelab.ops.operands import (
     count_rows,
     follow_autocast,
     in_one_dtype,
+    under_autocast,
     with_weighed_inputs,
 )
 from moelab.ops.plain import refuse_transforms, wants_grad
@@ -102,11 +104,9 @@ def routed_experts(
 
     if takes_chunks(chunk_tokens, x) and not wants_grad(x, weights, *w1[:2], *w2[:2]):
         _, w1, w2 = _prepared(x[:0], w1, w2)  # autocast casts these once, and the tokens by chunks
-
-        def whole(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-            return routed_experts(x, w1, w2, experts, weights, activation, backend, max_routes, weigh_inputs)
-
-        return in_chunks(whole, x, experts, weights, chunk_tokens)
+        whole = partial(routed_experts, out_dtype=out_dtype, eps=eps)
+        options = activation, backend, max_routes, weigh_inputs
+        return in_chunks(lambda x, ids, own: whole(x, w1, w2, ids, own, *options), x, experts, weights, chunk_tokens)
 
     def run(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         return apply(x, w1, w2, experts, weights, activation, backend, num_rows, x_scales, out_dtype, eps)
@@ -119,6 +119,13 @@ def routed_experts(
 def _prepared(x: Tensor, w1: Weight, w2: Weight) -> tuple[Tensor, Weight, Weight]:
     """After autocast, and contiguous where kernels need that."""
     if w1.scales is None:
+        if (
+            w1.bias is None
+            and w2.bias is None
+            and x.dtype == w1.values.dtype == w2.values.dtype
+            and not under_autocast(x)
+        ):
+            return x, w1, w2
         x, up, down, b1, b2 = in_one_dtype(x, w1.values, w2.values, w1.bias, w2.bias)
         return x, Weight(up, b1), Weight(down, b2)
     w1, w2 = (Weight(w.values, _contiguous(w.bias), _contiguous(w.scales), w.blocked) for w in (w1, w2))

@@ -11,6 +11,7 @@ from moelab.kernels.activations import find_activation
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MAX_ROWS = 2**30  # routes or rows of one call: the kernels number them in int32
 _RANKS = {"x": 2, "w1": 3, "w2": 3, "experts": 2, "weights": 2, "b1": 2, "b2": 2}
+_LETTERS = {"w1": "E, I, D", "b1": "E, I", "b2": "E, O", "experts": "T, K", "weights": "T, K"}
 _KINDS: dict[str, tuple[torch.dtype, ...]] = {"experts": (torch.int32, torch.int64)}
 
 
@@ -31,12 +32,12 @@ def with_weighed_inputs(
     return outputs.unflatten(0, experts.shape).sum(1, dtype=x.dtype)
 
 
-def _under_autocast(tensor: Tensor) -> bool:
+def under_autocast(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def follow_autocast(tensor: Tensor) -> Tensor:
-    if _under_autocast(tensor) and tensor.dtype != torch.float64:
+    if under_autocast(tensor) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return tensor
 
@@ -45,7 +46,7 @@ def in_one_dtype(
     x: Tensor, w1: Tensor, w2: Tensor, b1: Tensor | None, b2: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """The same after autocast, when all must have the dtype of `x`. The biases become contiguous."""
-    if _under_autocast(x):
+    if under_autocast(x):
         x, w1, w2 = follow_autocast(x), follow_autocast(w1), follow_autocast(w2)
     b1 = None if b1 is None else follow_autocast(b1).contiguous()
     b2 = None if b2 is None else follow_autocast(b2).contiguous()
@@ -72,25 +73,21 @@ def check_shapes(
     if b2 is not None:
         given["b2"] = b2
     for name, operand in given.items():
-        check_tensor(name, operand)
-        if operand.ndim != _RANKS[name]:
+        if not isinstance(operand, Tensor) or operand.ndim != _RANKS[name]:
+            check_tensor(name, operand)
             raise ValueError(f"{name} must have {_RANKS[name]} dimensions, got shape {list(operand.shape)}")
 
     (num_tokens, dim), (num_experts, out_dim, hidden_dim) = x.shape, w2.shape
     top_k, parts = experts.shape[1], find_activation(activation).parts
     if min(num_experts, dim, hidden_dim, out_dim) < 1:
         raise ValueError(f"w1 and w2 must not be empty, got {list(w1.shape)} and {list(w2.shape)}")
-    for name, tensor, letters, shape in (
-        ("w1", w1, "E, 2I, D" if parts == 2 else "E, I, D", (num_experts, parts * hidden_dim, dim)),
-        ("b1", b1, "E, 2I" if parts == 2 else "E, I", (num_experts, parts * hidden_dim)),
-        ("b2", b2, "E, O", (num_experts, out_dim)),
-        ("experts", experts, "T, K", (num_tokens, top_k)),
-        ("weights", weights, "T, K", (num_tokens, top_k)),
-    ):
+    pre, routes = parts * hidden_dim, (num_tokens, top_k)
+    shapes = (num_experts, pre, dim), (num_experts, pre), (num_experts, out_dim), routes, routes
+    for name, tensor, shape in zip(_LETTERS, (w1, b1, b2, experts, weights), shapes, strict=True):
         if tensor is not None and tensor.shape != shape:
             raise ValueError(
-                f"{name} must be [{letters}] = {list(shape)}, got {list(tensor.shape)} "
-                f"(x is {list(x.shape)}, w2 is {list(w2.shape)}, activation is {activation!r})"
+                f"{name} must be [{_LETTERS[name].replace('I', '2I' if parts == 2 else 'I')}] = {list(shape)}, got "
+                f"{list(tensor.shape)} (x is {list(x.shape)}, w2 is {list(w2.shape)}, activation is {activation!r})"
             )
     check_routes(experts)
     return given

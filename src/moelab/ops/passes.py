@@ -32,11 +32,8 @@ class Call(NamedTuple):
     dtype: torch.dtype
     eps: float = 0.0
 
-    def product(self, weight: Weight, activation: Activation = IDENTITY) -> Product:
-        return Product.of(weight, self.dtype, self.num_rows, activation)
-
     def kernels(self, weight: Weight, activation: Activation = IDENTITY) -> Kernels[Any, Never]:
-        return choose(self.backend, self.product(weight, activation))
+        return choose(self.backend, Product.of(weight, self.dtype, self.num_rows, activation))
 
     def factor(self, product: Product, rows: Tensor) -> Rows:
         """`rows` in the format that `product` takes."""
@@ -49,8 +46,10 @@ def forward(
     call: Call, x: Rows, w1: Weight | None, w2: Weight | None, experts: Tensor, weights: Tensor, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, with `keep`, the pre-activation's rows."""
-    present = [weight for weight in (w1, w2) if weight]
-    up, down = call.product(present[0], call.activation), call.product(present[-1])
+    first: Any = w1 or w2
+    last = w2 or first
+    up = Product.of(first, call.dtype, call.num_rows, call.activation)
+    down = Product.of(last, call.dtype, call.num_rows)
     if call.num_rows == 0:
         resolve_backend(call.backend, up.device, call.dtype)
         checked_ids("expert ids", experts, up.shape[0])
@@ -65,12 +64,13 @@ def forward(
     plan = kernels.make_plan(experts, up.shape[0], call.num_rows)
     if w1:
         rows, pre = kernels.matmul(x, w1, plan, gather=True, keep=keep)
+        del x
         if not w2:
             return _zero_spare(rows, plan), None
         x = call.factor(down, rows)
         del rows
     kernels = choose(call.backend, down)
-    rows, _ = kernels.matmul(x, present[-1], plan)
+    rows, _ = kernels.matmul(x, last, plan)
     del x
     return kernels.combine(rows, weights, plan), pre
 

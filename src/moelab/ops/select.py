@@ -5,7 +5,7 @@ refusals are kept, so that `listening` can tell what ran and why nothing faster 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from importlib import import_module
 from itertools import groupby
@@ -52,33 +52,33 @@ class Choice(NamedTuple):
         return "; ".join([f"{self.step} of {self.operands or 'routes'}: {kernel}", *self.reasons])
 
 
-_listeners: list[list[Choice]] = []  # not of one thread, since autograd has its own
-
-
-@contextmanager
-def _heard_by(listeners: list[list[Choice]]) -> Iterator[None]:
-    before, _listeners[:] = _listeners[:], listeners
-    try:
-        yield
-    finally:
-        _listeners[:] = before
+_listeners: dict[int, list[Choice]] = {}  # not of one thread, since autograd has its own
 
 
 @contextmanager
 def listening() -> Iterator[list[Choice]]:
     """A list that gets each distinct choice when its kernel first runs. A compiled gate is not heard."""
     heard: list[Choice] = []
-    with _heard_by([*_listeners, heard]):
+    _listeners[id(heard)] = heard
+    try:
         yield heard
+    finally:
+        _listeners.pop(id(heard), None)
 
 
-def unheard() -> AbstractContextManager[None]:
+@contextmanager
+def unheard() -> Iterator[None]:
     """For calls that are timed, which listening would slow."""
-    return _heard_by([])
+    aside = _listeners.copy()
+    _listeners.clear()
+    try:
+        yield
+    finally:
+        _listeners.update(aside)
 
 
 def _tell(choice: Choice) -> None:
-    for heard in _listeners:
+    for heard in [*_listeners.values()]:
         if choice not in heard:
             heard.append(choice)
 
@@ -90,33 +90,36 @@ def _told(choice: Choice, kernel: Callable[..., Any], *args: Any, **kwargs: Any)
 
 def choose(backend: str, product: Product) -> Kernels[Any, Never]:
     """The fastest kernels around `product` that `backend` allows."""
-    refuse_forward_mode()
-    kernels, choices = _choose(backend, product)
-    return Kernels._make(map(partial(partial, _told), choices, kernels)) if _listeners else kernels
+    kernels = _choose(backend, product)
+    return Kernels._make(map(partial(partial, _told), _choices(backend, product), kernels)) if _listeners else kernels
 
 
 @lru_cache(maxsize=1024)
-def _choose(backend: str, product: Product) -> tuple[Kernels[Any, Never], list[Choice]]:
-    first, unusable = _fastest(backend, product)
-    offers = {name: _backend(name).offer(product) for name in (("cuda", "triton") if first == "cuda" else (first,))}
-    kernels, choices, operands = [], [], _operands(product)
-    for step, *offered in zip(Kernels._fields, *offers.values(), strict=True):
-        answers = dict(zip(offers, offered, strict=True))
-        refusals = tuple((name, answer) for name, answer in answers.items() if isinstance(answer, str))
-        name, kernel = next(each for each in answers.items() if each not in refusals)
+def _choose(backend: str, product: Product) -> Kernels[Any, Never]:
+    offers = [_backend(name).offer(product) for name in _usable(backend, product)]
+    pairs = zip(offers[0], offers[-1], strict=True)
+    return Kernels._make(last if isinstance(first, str) else first for first, last in pairs)
+
+
+def _choices(backend: str, product: Product) -> Iterator[Choice]:
+    """`_choose` in words, which take longer to make than the choice."""
+    names = _usable(backend, product)
+    unusable = backends.faster_than(names[0], backend, product.device, product.dtype)
+    for step, answer, kernel in zip(
+        Kernels._fields, _backend(names[0]).offer(product), _choose(backend, product), strict=True
+    ):
+        name, refusal = (names[-1], ((names[0], answer),)) if isinstance(answer, str) else (names[0], ())
         tile = getattr(kernel, "keywords", {}).get("tile")
-        kernels.append(kernel)
-        choices.append(Choice(step, operands, name, tile.label if tile else "", unusable + refusals))
-    return Kernels._make(kernels), choices
+        yield Choice(step, _operands(product), name, tile.label if tile else "", unusable + refusal)
 
 
-def _fastest(backend: str, product: Product) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """The first back end to ask, and why no faster one."""
+def _usable(backend: str, product: Product) -> tuple[str, ...]:
+    """The back ends to ask, fastest first. The last refuses nothing."""
     name = backends.resolve_backend(backend, product.device, product.dtype)
     fp8 = product.scheme and product.scheme.dtype.is_floating_point
     if fp8 and name != "reference" and (obstacle := backends.fp8_obstacle(product.device)):
         raise RuntimeError(f"{obstacle}; use int8, or backend='reference' to emulate FP8")
-    return name, backends.faster_than(name, backend, product.device, product.dtype)
+    return ("cuda", "triton") if name == "cuda" else (name,)
 
 
 def _backend(name: str) -> Backend:
@@ -144,19 +147,20 @@ def choose_plan(backend: str, device: torch.device, num_experts: int, num_rows: 
 
 def choose_decode(backend: str, up: Product, down: Product, num_tokens: int) -> Callable[..., Tensor] | None:
     """The whole forward pass as one step, if the fastest back end has that for so many tokens."""
-    refuse_forward_mode()
-    kernel, choice = _choose_decode(backend, up, down, num_tokens)
-    _tell(choice)
-    return kernel
+    name, answer = _choose_decode(backend, up, down, num_tokens)
+    if _listeners:
+        unusable = backends.faster_than(name, backend, up.device, up.dtype)
+        if isinstance(answer, str):
+            _tell(Choice("decode", _operands(up), "none", "", (*unusable, (name, answer))))
+        else:
+            _tell(Choice(answer.func.__name__, _operands(up), name, "", unusable))
+    return None if isinstance(answer, str) else answer
 
 
 @lru_cache(maxsize=1024)
-def _choose_decode(backend: str, up: Product, down: Product, num_tokens: int) -> tuple[partial[Tensor] | None, Choice]:
-    name, unusable = _fastest(backend, up)
-    answer = _backend(name).offer_decode(up, down, num_tokens)
-    if isinstance(answer, str):
-        return None, Choice("decode", _operands(up), "none", "", (*unusable, (name, answer)))
-    return answer, Choice(answer.func.__name__, _operands(up), name, "", unusable)
+def _choose_decode(backend: str, up: Product, down: Product, num_tokens: int) -> tuple[str, partial[Tensor] | str]:
+    name = _usable(backend, up)[0]
+    return name, _backend(name).offer_decode(up, down, num_tokens)
 
 
 def choose_sparse(step: str, backend: str, like: Tensor, dtype: torch.dtype | None = None) -> Callable[..., Any]:

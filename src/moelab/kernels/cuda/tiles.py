@@ -17,12 +17,8 @@ class Tile(NamedTuple):
 
     @property
     def label(self) -> str:
-        extras = {
-            "clustered": self.schedule.cluster > 1,
-            "ticketed": self.schedule.ticketed,
-            "copied": self.copies_tokens,
-        }
-        return ", ".join(["48 × 128" if self.narrow else "144 × 256", *filter(extras.get, extras)])
+        cluster, ticketed = self.schedule
+        return ("48 × 128" if self.narrow else "144 × 256") + ", clustered" * (cluster > 1) + ", ticketed" * ticketed
 
 
 # By the largest mean load of an expert. No call has more routes than the last.
