@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 
     Attributes:
         step: the kernel's name, which is the same in every back end.
-        operands: for the experts' steps, the sizes and formats that decided.
+        operands: for the experts' steps, the sizes and formats that decided. A backward step has the transposed weight.
         backend: "cuda", "triton" or "reference"; "none" for a short cut that was not taken.
         tile: the rows × columns of its tiles, and how it orders them, if it has a choice.
         passed_over: each faster back end or method, with its reason.
