@@ -1,7 +1,7 @@
 """The one place that chooses kernels. It does so before a call, and nothing falls back after one.
 
-The back ends are asked in order of speed, and each step goes to the first that offers a kernel for it. Their
-refusals are kept, so that `listening` can tell what ran and why nothing faster did.
+The back ends are asked in order of speed, and each step goes to the first that offers a kernel for it. Only
+under `listening` are their refusals put into words, to tell what ran and why nothing faster did.
 """
 
 from collections.abc import Callable, Iterator
