@@ -217,3 +217,12 @@ def test_on_a_cpu_few_tokens_and_many_give_the_bits_of_training(tokens, dtype):
         y = case.forward("auto")
     assert (heard[0].step, heard[0].backend) == ("decode", "reference" if tokens <= 128 else "none")
     assert torch.equal(y, case.check("auto")["y"])
+
+
+@pytest.mark.parametrize("tokens", [2, 200])
+def test_torchs_default_device_changes_nothing(tokens):
+    case = Case.random(tokens, 32, 16, 8, 2, bias=True)
+    y, grads = case.forward("auto"), case.run("auto")
+    with torch.device("meta"):
+        assert torch.equal(case.forward("auto"), y)
+        assert all(torch.equal(tensor, grads[name]) for name, tensor in case.run("auto").items())

@@ -96,10 +96,10 @@ def decode(
     order = sorted(filled, key=ids.__getitem__)
     loads, row_of = Counter(ids[route] for route in order), {route: row for row, route in enumerate(order)}
     lists = [route // top_k for route in order], filled, [row_of[route] for route in filled]
-    tokens, routes, rows = torch.tensor(lists, dtype=torch.int64)
+    tokens, routes, rows = experts.new_tensor(lists, dtype=torch.int64)
     hidden = up.activation(_multiply(_numbers(x).index_select(0, tokens), w1, loads, up.activation.parts))
     outputs = _multiply(_numbers(to_rows(hidden.to(up.dtype))), w2, loads).to(up.dtype)
-    ends = torch.tensor([0, *accumulate(top_k - token.count(-1) for token in slots)])
+    ends = rows.new_tensor([0, *accumulate(top_k - token.count(-1) for token in slots)])
     return _sum_bags(outputs, rows, ends, weights.take(routes))
 
 
