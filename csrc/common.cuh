@@ -57,13 +57,16 @@ class Device {
     return value;
   }
 
-  // Not new_empty, which would go through the dispatcher for each of a plan's six tensors.
-  Tensor empty(ScalarType dtype, int64_t rows, std::optional<int64_t> columns = std::nullopt) const {
-    const int64_t sizes[] = {rows, columns.value_or(1)}, strides[] = {std::max<int64_t>(sizes[1], 1), 1};
+  // Of up to two dimensions. Not new_empty, which would go through the dispatcher for each of a plan's six tensors.
+  Tensor empty(ScalarType dtype, std::optional<int64_t> rows = {}, std::optional<int64_t> columns = {}) const {
+    const int64_t sizes[] = {rows.value_or(1), columns.value_or(1)}, strides[] = {std::max<int64_t>(sizes[1], 1), 1};
     const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
     AtenTensorHandle handle;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(columns ? 2 : 1, sizes, strides, code,
-                                                    aoti_torch_device_type_cuda(), index_, &handle));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(columns ? 2
+                                                    : rows  ? 1
+                                                            : 0,
+                                                    sizes, strides, code, aoti_torch_device_type_cuda(), index_,
+                                                    &handle));
     return Tensor(handle);
   }
 

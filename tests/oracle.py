@@ -11,9 +11,21 @@ from moelab.ops import fused_moe
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 GATED = {"swiglu": F.silu, "geglu": F.gelu, "geglu_tanh": partial(F.gelu, approximate="tanh")}
 PLAIN = {"gelu": F.gelu, "gelu_tanh": GATED["geglu_tanh"], "relu": F.relu, "relu2": lambda z: F.relu(z) ** 2}
+CLAMPED = {  # limit, alpha and shift
+    "swiglu(limit=1.5)": (1.5, 1, 0),
+    "swiglu(limit=2, alpha=1.702, shift=1)": (2, 1.702, 1),
+    "swiglu(limit=2, alpha=1.702, shift=1, interleaved=1)": (2, 1.702, 1),
+    "swiglu(interleaved=1)": (torch.inf, 1, 0),
+}
+GPT_OSS = list(CLAMPED)[2]
 
 
 def activate(pre, activation):
+    if activation in CLAMPED:
+        limit, alpha, shift = CLAMPED[activation]
+        gate, up = pre.unflatten(-1, (-1, 2)).unbind(-1) if "interleaved" in activation else pre.chunk(2, -1)
+        gate, up = torch.where(gate > limit, limit, gate), torch.where(up.abs() > limit, limit * up.sign(), up)
+        return gate * torch.sigmoid(alpha * gate) * (up + shift)
     if activation in PLAIN:
         return PLAIN[activation](pre)
     half = pre.shape[-1] // 2
@@ -53,7 +65,7 @@ class Case:
         device="cpu",
     ):
         generator = torch.Generator(device).manual_seed(tokens + dim)
-        out, pre = out or dim, hidden * (2 if activation in GATED else 1)
+        out, pre = out or dim, hidden * (1 if activation in PLAIN else 2)
 
         def normal(*shape, scale=1.0):
             return torch.randn(shape, generator=generator, device=device, dtype=dtype).mul_(scale)
@@ -67,7 +79,18 @@ class Case:
         }
         if bias:
             inputs |= {"b1": normal(experts, pre), "b2": normal(experts, out)}
+        if activation in CLAMPED:  # sums that need no rounding, which could tip a clamp and so a whole gradient
+            inputs["x"] = (
+                inputs["x"].trunc() * (torch.rand(tokens, dim, generator=generator, device=device) < 64 / dim)
+            ).to(dtype)
+            inputs["w1"] = (inputs["w1"] * dim**0.5).round() / 4
+            inputs |= {"b1": (inputs["b1"] * 4).round() / 4} if bias else {}
         return cls(inputs, ids, normal(tokens, out), activation)
+
+    def transposed(self, *names):
+        """With these weights, by default both, stored as gpt-oss stores them."""
+        self.inputs |= {name: self.inputs[name].mT.contiguous().mT for name in names or ("w1", "w2")}
+        return self
 
     def forward(self, backend):
         return fused_moe(**self.inputs, experts=self.experts, activation=self.activation, backend=backend)

@@ -1,5 +1,4 @@
 // The output's gradient, taken back through w2 and the activation. See its namesake in moelab.kernels.reference.
-#include "gemm/activations.cuh"
 #include "gemm/row_product.cuh"
 
 namespace moelab {
@@ -8,6 +7,7 @@ namespace {
 template <typename T>
 struct Differentiation {
   using Number = T;
+  static constexpr bool kTakesBias = false;
   static constexpr int kBatch = 2, kAhead = 6;  // rows whose pre-activation a warp loads at once, and prefetches
 
   const T* pre;
@@ -16,66 +16,79 @@ struct Differentiation {
   T *d_pre, *weighted;
   float* dots;  // [T·K, across]. Each column of tiles has its own, because adding atomically would not repeat.
   int width, across;
-  Function function;
-  bool gated;
+  Activation activation;
 
-  // A warp takes a row of the tile. Each lane leaves its share of the row's dot product where it found its sums.
-  template <int kParts, typename Tile>
+  // A warp takes a row of the tile at each turn, or two if the tile is at most half full. Each lane leaves its share of
+  // the row's dot product where it found its sums.
+  template <Layout kLayout, typename Tile>
   __device__ void finish(Pipeline<Tile>& pipeline, Job job) const {
     static_assert(Tile::kColumns == 8 * kLanes);
-    const int column = job.column + 8 * lane(),
-              rows = (job.count - finisher_row(0) + kFinisherWarps - 1) / kFinisherWarps;
-    const int own_rows = column < width ? rows : 0;
+    constexpr int kParts = count_parts(kLayout);
+    const int twice = job.column + Tile::kColumns / 2 >= width, lanes_each = kLanes >> twice;
+    const int piece = lane() & (lanes_each - 1), second = lane() >= lanes_each, column = job.column + 8 * piece;
+    const int rows = (job.count - finisher_row(0) + kFinisherWarps - 1) / kFinisherWarps,
+              turns = (rows + twice) >> twice;
+    const int own_turns = column < width ? (rows + twice - second) >> twice : 0;
+    const auto nth_at = [&](int turn) { return (turn << twice) + second; };
     const PerRow<float> weight(job, [&](int row) { return weights[routes[row]]; });
-    const int64_t first = job.first + finisher_row(0);
-    const auto place = [&](auto* matrix, int parts, int nth, int part) {
-      return row_at(matrix + first * parts * width + column, nth * kFinisherWarps * parts + part, sizeof(T) * width);
+    const int64_t first = job.first + finisher_row(second);
+    const auto place = [&](auto* matrix, int parts, int turn, int part) {
+      const bool paired = kLayout == Layout::kPairs && parts == 2;
+      return row_at(matrix + first * parts * width + piece_of(paired ? kLayout : Layout::kUngated, 0, column, width),
+                    (turn << twice) * kFinisherWarps * parts + (paired ? 0 : part), sizeof(T) * width) +
+             (paired ? 8 * part : 0);
     };
     uint4 next[kBatch * kParts] = {};
     const auto fetch = [&](int base) {
 #pragma unroll
       for (int i = 0; i < kBatch * kParts; ++i) {
-        const int nth = base + i / kParts;
-        const T* address = place(pre, kParts, nth, i % kParts);
-        if (nth < own_rows) next[i] = __ldcs(reinterpret_cast<const uint4*>(address));
-        prefetch(place(pre, kParts, nth + kAhead, i % kParts), nth + kAhead < own_rows);
+        const int turn = base + i / kParts;
+        const T* address = place(pre, kParts, turn, i % kParts);
+        if (turn < own_turns) next[i] = __ldcs(reinterpret_cast<const uint4*>(address));
+        prefetch(place(pre, kParts, turn + kAhead, i % kParts), turn + kAhead < own_turns);
       }
     };
     for (int i = 0; i < kAhead * kParts; ++i)
-      prefetch(place(pre, kParts, i / kParts, i % kParts), i / kParts < own_rows);
+      prefetch(place(pre, kParts, i / kParts, i % kParts), i / kParts < own_turns);
     fetch(0);
 
     pipeline.take_over([&](char* sums) {
       const auto sums_of = [&](int nth) { return sums + finisher_row(nth) * pitch(Tile::kColumns); };
-      with_constant(function, [&](auto known) {
-        for (int base = 0; base < rows; base += kBatch) {
+      activation.with_function<kLayout>([&](auto known) {
+        for (int base = 0; base < turns; base += kBatch) {
           uint4 kept[kBatch * kParts], grads[kBatch];
           float scales[kBatch];
 #pragma unroll
           for (int i = 0; i < kBatch * kParts; ++i) kept[i] = next[i];
 #pragma unroll
           for (int i = 0; i < kBatch; ++i)
-            grads[i] = bits_at(sums_of(base + i) + 16 * lane()), scales[i] = weight[base + i];
+            grads[i] = bits_at(sums_of(nth_at(base + i)) + 16 * piece), scales[i] = weight[nth_at(base + i)];
           __syncwarp();
           fetch(base + kBatch);
 #pragma unroll
           for (int i = 0; i < kBatch; ++i) {
-            const int nth = base + i;
-            const Eight grad = unpack<T>(grads[i]), gate = unpack<T>(kept[i * kParts]);
-            const Eight up = kParts == 2 ? unpack<T>(kept[i * kParts + kParts - 1]) : each([](int) { return 1.f; });
-            Eight d_gate, d_up, scaled;
+            const int turn = base + i;
+            const Eight grad = unpack<T>(grads[i]);
+            Eight z[kParts], d_z[kParts], scaled;
+#pragma unroll
+            for (int part = 0; part < kParts; ++part) z[part] = unpack<T>(kept[i * kParts + part]);
             float dot = 0;
 #pragma unroll
             for (int j = 0; j < 8; ++j) {
-              const auto [value, slope] = activate(known, gate[j]);
-              const float hidden = value * up[j], back = grad[j] * scales[i];
-              d_gate[j] = back * slope * up[j], d_up[j] = back * value, scaled[j] = hidden * scales[i];
+              const Activated gate = activation.of_gate(known, value_in<kLayout>(z, 0, j));
+              const Activated up =
+                  kParts == 2 ? activation.of_up(known, value_in<kLayout>(z, kParts - 1, j)) : Activated{1, 0};
+              const float hidden = gate.value * up.value, back = grad[j] * scales[i];
+              value_in<kLayout>(d_z, 0, j) = back * gate.slope * up.value;
+              if (kParts == 2) value_in<kLayout>(d_z, kParts - 1, j) = back * gate.value * up.slope;
+              scaled[j] = hidden * scales[i];
               dot += grad[j] * hidden;
             }
-            store(place(d_pre, kParts, nth, 0), pack<T>(d_gate), nth < own_rows);
-            if (kParts == 2) store(place(d_pre, kParts, nth, 1), pack<T>(d_up), nth < own_rows);
-            store(place(weighted, 1, nth, 0), pack<T>(scaled), weighted && nth < own_rows);
-            reinterpret_cast<float*>(sums_of(nth))[lane()] = nth < own_rows ? dot : 0;
+#pragma unroll
+            for (int part = 0; part < kParts; ++part)
+              store(place(d_pre, kParts, turn, part), pack<T>(d_z[part]), turn < own_turns);
+            store(place(weighted, 1, turn, 0), pack<T>(scaled), weighted && turn < own_turns);
+            reinterpret_cast<float*>(sums_of(nth_at(turn)))[piece] = turn < own_turns ? dot : 0;
           }
         }
       });
@@ -83,7 +96,7 @@ struct Differentiation {
       for (int nth = lane(); nth < rows; nth += kLanes) {
         float dot = 0;
 #pragma unroll
-        for (int i = 0; i < kLanes; ++i) dot += reinterpret_cast<float*>(sums_of(nth))[i];
+        for (int i = 0; i < kLanes; ++i) dot += i < lanes_each ? reinterpret_cast<float*>(sums_of(nth))[i] : 0;
         dots[int64_t{routes[job.first + finisher_row(nth)]} * across + job.column / Tile::kColumns] = dot;
       }
     });
@@ -92,8 +105,9 @@ struct Differentiation {
 
 // `weight` is w2 transposed.
 std::tuple<Tensor, Tensor, Tensor> activation_grad(Tensor dy, Tensor weight, Tensor pre, Tensor weights, Tensor routes,
-                                                   Tensor tokens, Tensor offsets, std::string function, bool gated,
-                                                   bool keep, int64_t cluster, bool ticketed) {
+                                                   Tensor tokens, Tensor offsets, std::string function, int64_t layout,
+                                                   double alpha, double limit, double shift, bool keep, int64_t cluster,
+                                                   std::optional<Tensor> counters) {
   const Device device(dy);
   const int rows = pre.size(0), width = weight.size(1), across = ceil_div(width, WideTile::kColumns);
   const Tensor d_pre = device.empty(dy.scalar_type(), rows, pre.size(1));
@@ -109,10 +123,13 @@ std::tuple<Tensor, Tensor, Tensor> activation_grad(Tensor dy, Tensor weight, Ten
                                     out<float>(dots),
                                     width,
                                     across,
-                                    find_function(function),
-                                    gated};
-    const RowProduct<T, WideTile, true, Differentiation<T>> problem(dy, weight, tokens, offsets, 1, ending);
-    run_pipeline(device, problem, cluster, ticketed);
+                                    Activation(function, layout, alpha, limit, shift)};
+    const auto run = [&]<bool kTransposed>(std::bool_constant<kTransposed>) {
+      const RowProduct<T, WideTile, kTransposed, Differentiation<T>> problem(dy, weight, {}, tokens, offsets, 1,
+                                                                             ending);
+      run_pipeline(device, problem, cluster, counters);
+    };
+    weight.stride(2) == 1 ? run(std::false_type{}) : run(std::true_type{});
   });
   return {d_pre, dots, weighted};
 }

@@ -1,5 +1,4 @@
-// Rows times their expert's weight, with scales and an activation on the way out.
-#include "gemm/activations.cuh"
+// Rows times their expert's weight, with a bias or scales, and an activation on the way out.
 #include "gemm/factors.cuh"
 #include "gemm/row_product.cuh"
 
@@ -10,35 +9,36 @@ namespace {
 template <typename T, bool kScaled>
 struct Projection {
   using Number = T;
+  static constexpr bool kTakesBias = true;
 
   T *out, *pre;  // [R, width] and, if it is kept, [R, parts·width]
   const float *row_scales, *weight_scales;
   const int* tokens;
   int width;
-  Function function;
-  bool gated;
+  Activation activation;
 
-  template <int kParts, typename Tile>
+  template <Layout kLayout, typename Tile>
   __device__ void finish(Pipeline<Tile>& pipeline, Job job) const {
-    constexpr int kSpan = Tile::kColumns / kParts, kLanesEach = kSpan / 8;
-    const int at = lane() % kLanesEach * 8, column = job.column + at;
+    constexpr int kParts = count_parts(kLayout), kSpan = Tile::kColumns / kParts, kLanesEach = kSpan / 8;
+    const int at = lane() % kLanesEach * 8, column = job.column / (kLayout == Layout::kPairs ? 2 : 1) + at;
     const bool inside = column < width;
     Eight factors[kParts];
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const int64_t channel = (int64_t{job.expert} * kParts + part) * width + (inside ? column : 0);
+      const int64_t channel =
+          int64_t{job.expert} * kParts * width + piece_of(kLayout, part, inside ? column : 0, width);
       if (kScaled) factors[part] = each([&](int i) { return weight_scales[channel + i]; });
     }
     const PerRow<float> scales(job, [&](int row) { return kScaled ? row_scales[tokens ? tokens[row] : row] : 1; });
 
     pipeline.take_over([&](const char* sums) {
-      if (!kScaled && function == Function::kIdentity) {
+      if (!kScaled && activation.function == Function::kIdentity) {
         if (inside)
           copy_rows<kLanesEach, pitch(Tile::kColumns)>(out + int64_t{job.first} * width + column, width, sums,
                                                        job.count);
         return;
       }
-      with_constant(function, [&](auto known) {
+      activation.with_function<kLayout>([&](auto known) {
         for (int base = 0; finisher_row(base) < job.count; base += kLanes / kLanesEach) {
           const int nth = base + lane() / kLanesEach, line = finisher_row(nth);
           const float scale = kScaled ? scales[nth] : 1;
@@ -47,40 +47,47 @@ struct Projection {
           Eight z[kParts];
 #pragma unroll
           for (int part = 0; part < kParts; ++part) {
-            z[part] = unpack<T>(bits_at(sums + line * pitch(Tile::kColumns) + 2 * (part * kSpan + at)));
+            z[part] = unpack<T>(bits_at(sums + line * pitch(Tile::kColumns) + 2 * piece_of(kLayout, part, at, kSpan)));
             if (kScaled) z[part] = each([&](int i) { return z[part][i] * scale * factors[part][i]; });
-            if (pre) bits_at(pre + (row * kParts + part) * width + column) = pack<T>(z[part]);
+            if (pre) bits_at(pre + row * kParts * width + piece_of(kLayout, part, column, width)) = pack<T>(z[part]);
           }
-          const Eight value = each([&](int i) { return activate(known, z[0][i]).value; });
-          bits_at(out + row * width + column) =
-              pack<T>(each([&](int i) { return kParts == 2 ? value[i] * z[kParts - 1][i] : value[i]; }));
+          bits_at(out + row * width + column) = pack<T>(each([&](int i) {
+            const float value = activation.of_gate(known, value_in<kLayout>(z, 0, i)).value;
+            return kParts == 2 ? value * activation.of_up(known, value_in<kLayout>(z, kParts - 1, i)).value : value;
+          }));
         }
       });
     });
   }
 };
 
-std::tuple<Tensor, Tensor> matmul(Tensor source, Tensor weight, std::optional<Tensor> tokens, Tensor offsets,
-                                  std::optional<Tensor> row_scales, std::optional<Tensor> weight_scales,
-                                  std::string function, bool gated, bool keep, bool narrow, int64_t cluster,
-                                  bool ticketed) {
+std::tuple<Tensor, Tensor> matmul(Tensor source, Tensor weight, std::optional<Tensor> bias,
+                                  std::optional<Tensor> tokens, Tensor offsets, std::optional<Tensor> row_scales,
+                                  std::optional<Tensor> weight_scales, std::string function, int64_t layout,
+                                  double alpha, double limit, double shift, bool keep, bool narrow, int64_t cluster,
+                                  std::optional<Tensor> counters) {
   const Device device(source);
-  STD_TORCH_CHECK(function != "identity" || !(gated || keep), "gating and keeping need an activation");
+  const Activation activation(function, layout, alpha, limit, shift);
+  STD_TORCH_CHECK(function != "identity" || !(layout || keep), "gating and keeping need an activation");
   const ScalarType dtype = product_type(source, row_scales, weight_scales);
   const int64_t rows = tokens ? tokens->numel() : source.size(0);
-  const int parts = gated ? 2 : 1, width = weight.size(1) / parts;
+  const int parts = count_parts(activation.layout), width = weight.size(1) / parts;
   const Tensor result = device.empty(dtype, rows, width), pre = device.empty(dtype, keep ? rows : 0, parts * width);
 
   const auto run = [&]<typename T, bool kTransposed>(T, std::bool_constant<kTransposed>) {
     using Number = NumberOf<T>;
     using Ending = Projection<Number, sizeof(T) == 1>;
-    const Ending ending{aligned<Number>(result), keep ? aligned<Number>(pre) : nullptr,
-                        in<float>(row_scales),   in<float>(weight_scales),
-                        in<int>(tokens),         width,
-                        find_function(function), gated};
+    const Ending ending{aligned<Number>(result),
+                        keep ? aligned<Number>(pre) : nullptr,
+                        in<float>(row_scales),
+                        in<float>(weight_scales),
+                        in<int>(tokens),
+                        width,
+                        activation};
     const auto with = [&]<typename Tile>(Tile) {
-      const RowProduct<T, Tile, kTransposed, Ending> problem(source, weight, tokens, offsets, parts, ending);
-      run_pipeline(device, problem, cluster, ticketed);
+      const RowProduct<T, Tile, kTransposed, Ending> problem(source, weight, bias, tokens, offsets,
+                                                             activation.layout == Layout::kHalves ? 2 : 1, ending);
+      run_pipeline(device, problem, cluster, counters);
     };
     narrow ? with(NarrowTile{}) : with(WideTile{});
   };

@@ -42,7 +42,7 @@ struct Job {
 
 struct Schedule {
   int cluster;   // blocks that share the common factor
-  int* tickets;  // a counter that hands out the jobs; or null, and the clusters take turns
+  int* tickets;  // counters of the jobs handed out and of the clusters that are done; or null, and clusters take turns
 };
 
 // Job `index` of a grid of `down` own factors by `across` common ones, as (own, common).
@@ -145,6 +145,15 @@ class Pipeline {
       }
     }
     await_products();
+    if (lane() < cluster_) stages_.empty().arrive_in(lane());
+    stages_.advance();
+  }
+
+  // In place of `multiply_stage`, for a half whose panels lie beyond the result. It leaves the tensor cores to the
+  // other.
+  __device__ void pass_stage() {
+    stages_.await_full();
+    __syncwarp();
     if (lane() < cluster_) stages_.empty().arrive_in(lane());
     stages_.advance();
   }
@@ -255,6 +264,10 @@ __global__ void __launch_bounds__(kPipelineWarps* kLanes, Tile::kResident)
       if (announces) pipeline.announce(walk, schedule.tickets);
       problem.finish(pipeline, job);
     });
+    if (announces && schedule.tickets && lane() == 0) {  // the last cluster leaves both at zero for the next launch
+      if (atomicAdd(schedule.tickets + 1, 1) == gridDim.x / schedule.cluster - 1)
+        schedule.tickets[0] = schedule.tickets[1] = 0;
+    }
   }
   if (schedule.cluster > 1) sync_cluster();  // no block may leave while another can still arrive in it
 #else
@@ -262,15 +275,13 @@ __global__ void __launch_bounds__(kPipelineWarps* kLanes, Tile::kResident)
 #endif
 }
 
-// `cluster` and `ticketed` are what moelab.kernels.cuda.tiles chose.
+// `cluster` is what moelab.kernels.cuda.tiles chose. If that chose tickets, `counters` are the plan's.
 template <typename Problem>
-void run_pipeline(const Device& device, const Problem& problem, int cluster, bool ticketed) {
+void run_pipeline(const Device& device, const Problem& problem, int cluster, const std::optional<Tensor>& counters) {
   using Tile = Problem::Tile;
   STD_TORCH_CHECK(device.attribute(cudaDevAttrComputeCapabilityMajor) == 9, "this kernel needs a Hopper card");
   STD_TORCH_CHECK(cluster == 1 || cluster == 2, "expected a cluster of 1 or 2, got ", cluster);
-  Schedule schedule{cluster, nullptr};
-  std::optional<Tensor> counter;
-  if (ticketed) schedule.tickets = device.filled<int>(counter.emplace(device.empty(ScalarType::Int, 1)), 0);
+  const Schedule schedule{cluster, counters ? out<int>(*counters) + 1 : nullptr};
   const int clusters = device.attribute(cudaDevAttrMultiProcessorCount) * Tile::kResident / schedule.cluster;
   const Grid grid{clusters * schedule.cluster, sizeof(typename Pipeline<Tile>::Shared), kPipelineWarps * kLanes,
                   schedule.cluster};

@@ -4,6 +4,7 @@
 // expert's rows are padded only to a multiple of 16.
 #pragma once
 
+#include "gemm/activations.cuh"
 #include "gemm/pipeline.cuh"
 
 namespace moelab {
@@ -88,13 +89,15 @@ struct RowProduct {
   Boxes weight;
   Spans spans;
   const char* source;
+  const T* bias;                // [E, N], or null. Only in 16 bits
   const int *tokens, *offsets;  // without tokens, `source` holds the rows
   int num_experts, parts, width, depth_bytes;
   Ending ending;
 
-  RowProduct(const Tensor& rows, const Tensor& weights, const std::optional<Tensor>& row_tokens,
-             const Tensor& row_offsets, int num_parts, Ending end)
+  RowProduct(const Tensor& rows, const Tensor& weights, const std::optional<Tensor>& biases,
+             const std::optional<Tensor>& row_tokens, const Tensor& row_offsets, int num_parts, Ending end)
       : source(reinterpret_cast<const char*>(aligned<T>(rows))),
+        bias(aligned<T>(biases)),
         tokens(in<int>(row_tokens)),
         offsets(in<int>(row_offsets)),
         num_experts(weights.size(0)),
@@ -124,9 +127,14 @@ struct RowProduct {
     body(Width<kRows>{});
   }
 
+  // The weight's row at which a panel of the job starts.
+  __device__ int column_of(Job job, int panel) const {
+    const bool second_part = parts == 2 && panel >= Tile::kPanels / 2;
+    return job.column + panel * kPanel + (second_part ? width - Tile::kColumns / 2 : 0);
+  }
+
   __device__ void load(Pipeline<Tile>& pipeline, Job job, int loader) const {
-    const bool second_part = parts == 2 && loader >= Tile::kPanels / 2;
-    const int column = job.column + loader * kPanel + (second_part ? width - Tile::kColumns / 2 : 0);
+    const int column = column_of(job, loader);
     const auto panel = [&](int byte) {
       return [=, this](uint32_t to, Barrier arrival, int blocks) {
         weight.copy(to, arrival, {kTransposed ? 2 * column : byte, kTransposed ? byte / 2 : column, job.expert, 0},
@@ -166,20 +174,40 @@ struct RowProduct {
     });
   }
 
+  // The sums start as the bias, so it is added before they are rounded. A thread has two columns of each panel.
+  __device__ void start_from_bias(Job job, Sums<T, Tile>& sums, int half) const {
+    constexpr int kSlabs = Tile::kPanels / 2;
+    const T* own = bias + int64_t{job.expert} * parts * width;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int column = column_of(job, half * kSlabs + slab) + warp() % 4 * 16 + lane() / 4;
+      const float values[] = {own[min(column, parts * width - 1)], own[min(column + 8, parts * width - 1)]};
+#pragma unroll
+      for (int i = 0; i < Tile::kRows / 2; ++i) sums[slab][i] = settled(values[i / 2 % 2]);
+    }
+  }
+
   __device__ void multiply(Pipeline<Tile>& pipeline, Job job, Sums<T, Tile>& sums, int half) const {
+    if constexpr (sizeof(T) == 2 && Ending::kTakesBias) {
+      if (bias) start_from_bias(job, sums, half);
+    }
+    int start = 0;
+    if (half && column_of(job, Tile::kPanels / 2) >= parts * width) {
+      for (; start < depth_bytes; start += kLine) pipeline.pass_stage();
+    }
     with_height(job, [&]<int kRows>(Width<kRows>) {
 #pragma unroll 1
-      for (int byte = 0; byte < depth_bytes; byte += kLine)
-        pipeline.template multiply_stage<T, kTransposed, false, kRows>(sums, half, byte > 0);
+      for (int byte = start; byte < depth_bytes; byte += kLine)
+        pipeline.template multiply_stage<T, kTransposed, false, kRows>(sums, half, byte > 0 || bias);
       pipeline.template hand_over<typename Ending::Number, true, kRows>(sums, half);
     });
   }
 
   __device__ void finish(Pipeline<Tile>& pipeline, Job job) const {
-    if (ending.gated) {
-      ending.template finish<2>(pipeline, job);
-    } else {
-      ending.template finish<1>(pipeline, job);
+    switch (ending.activation.layout) {
+      case Layout::kUngated: return ending.template finish<Layout::kUngated>(pipeline, job);
+      case Layout::kHalves: return ending.template finish<Layout::kHalves>(pipeline, job);
+      default: return ending.template finish<Layout::kPairs>(pipeline, job);
     }
   }
 };

@@ -75,8 +75,7 @@ struct Product {
   NumberOf<T>* out;
   int* places;  // each route's row for `combine`, which only the first product writes
   int share, depth, width;
-  Function function;
-  bool gated;
+  Activation activation;
 
   // The warps that share the depth of the same weight rows. More than one only if each gets three rounds of loads,
   // and four for eight if only they get equally many.
@@ -85,7 +84,7 @@ struct Product {
   }
 
   // A warp's 16 weight rows make as many columns, or if gated half as many.
-  __host__ __device__ int warp_columns() const { return gated ? kHeight / 2 : kHeight; }
+  __host__ __device__ int warp_columns() const { return kHeight / count_parts(activation.layout); }
   __host__ __device__ int across() const { return (width - 1) / (kWarps / splits() * warp_columns()) + 1; }
 };
 
@@ -134,8 +133,8 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, kResident<T>) stream_kernel(Routes routes, Product<T> product) {
   __shared__ Queue queue;
   __shared__ float4 shares[kWarps][kGroups][kLanes];
-  const auto [source, weight, bias, row_scales, weight_scales, out, places, share, depth, width, function, gated] =
-      product;
+  const auto [source, weight, bias, row_scales, weight_scales, out, places, share, depth, width, activation] = product;
+  const bool gated = activation.layout != Layout::kUngated, paired = activation.layout == Layout::kPairs;
   const bool is_first = places != nullptr;  // the second product can read the ids while the first still runs
   if (is_first) {
     await_previous();
@@ -148,8 +147,8 @@ __global__ void __launch_bounds__(kThreads, kResident<T>) stream_kernel(Routes r
   const int column =
       (blockIdx.x % product.across() * (kWarps / splits) + warp() / splits) * product.warp_columns() + lane() / 4;
   const bool has_lower = column + (gated ? 0 : 8) < width;
-  const int64_t upper = int64_t{expert} * (gated ? 2 : 1) * width + min(column, width - 1);
-  const int64_t lower = upper + (gated ? width : has_lower ? 8 : 0);
+  const int64_t upper = int64_t{expert} * (gated ? 2 : 1) * width + min(column, width - 1) * (paired ? 2 : 1);
+  const int64_t lower = upper + (paired ? 1 : gated ? width : has_lower ? 8 : 0);
   const int first = warp() % splits * kAhead * kDepth, own = lane() % 4 * 8;
   if (!is_first) {
     prefetch(weight + upper * depth + first + kAhead * own, expert >= 0 && first + kAhead * own < depth);
@@ -189,8 +188,8 @@ __global__ void __launch_bounds__(kThreads, kResident<T>) stream_kernel(Routes r
           above += channels.x, below += channels.y;
         }
         auto* to = out + int64_t{queue.routes[nth]} * width + column;
-        to[0] = activate(function, above).value * (gated ? below : 1);
-        if (!gated && has_lower) to[8] = activate(function, below).value;
+        to[0] = activation(above, below);
+        if (!gated && has_lower) to[8] = activation(below, 0);
       };
       finish(base + group * kVectors + lane() % 4 * 2, total.x, total.z);
       finish(base + group * kVectors + lane() % 4 * 2 + 1, total.y, total.w);
@@ -202,12 +201,15 @@ __global__ void __launch_bounds__(kThreads, kResident<T>) stream_kernel(Routes r
 // second takes a row for each route, and must follow the first on its stream.
 std::tuple<Tensor, Tensor> stream(Tensor source, Tensor weight, std::optional<Tensor> bias, Tensor experts,
                                   std::optional<Tensor> row_scales, std::optional<Tensor> weight_scales,
-                                  std::string function, bool gated, bool first) {
+                                  std::string function, int64_t layout, double alpha, double limit, double shift,
+                                  bool first) {
   const Device device(source);
+  const Activation activation(function, layout, alpha, limit, shift);
   STD_TORCH_CHECK(experts.is_contiguous() && experts.numel() <= kMostRoutes, "streaming takes at most ", kMostRoutes,
                   " contiguous ids, got ", experts.numel());
   const Routes routes(experts, weight.size(0));
-  const int depth = source.size(1) * source.element_size() / sizeof(Depth), width = weight.size(1) / (gated ? 2 : 1);
+  const int depth = source.size(1) * source.element_size() / sizeof(Depth),
+            width = weight.size(1) / count_parts(activation.layout);
   const Tensor result = device.empty(product_type(source, row_scales, weight_scales), routes.count, width);
   const Tensor places = device.empty(ScalarType::Int, first ? routes.tokens : 0, routes.top_k);
   with_factor_type(source, [&]<typename T>(T) {
@@ -222,8 +224,7 @@ std::tuple<Tensor, Tensor> stream(Tensor source, Tensor weight, std::optional<Te
                              first ? routes.top_k : 1,
                              depth,
                              width,
-                             find_function(function),
-                             gated};
+                             activation};
     device.chain(stream_kernel<T>, {count_seats(routes) * product.across()}, routes, product);
   });
   return {result, places};

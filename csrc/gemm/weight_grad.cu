@@ -79,6 +79,9 @@ struct WeightGrad {
     const auto step = [&](int slices) {
       pipeline.template multiply_stage<T, true, true, Tile::kRows>(sums, half, done > 0, slices);
     };
+    if (job.column + half * Tile::kColumns / 2 >= sorted_width) {
+      for (; done < rows_to_sum(job); done += kPanel) pipeline.pass_stage();
+    }
 #pragma unroll 1
     for (; done + kPanel / 2 < job.count; done += kPanel) step(kSlices);
     if (done < rows_to_sum(job)) step(kSlices / 2);
@@ -99,7 +102,7 @@ struct WeightGrad {
 
 // The result is flat in its first two dimensions.
 Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, bool gather_left, int64_t cluster,
-                   bool ticketed) {
+                   std::optional<Tensor> counters) {
   const Device device(left);
   const Tensor &gathered = gather_left ? left : right, &sorted = gather_left ? right : left;
   const int num_experts = offsets.numel() - 1, sorted_width = sorted.size(1), gathered_width = gathered.size(1);
@@ -114,7 +117,7 @@ Tensor weight_grad(Tensor left, Tensor right, Tensor tokens, Tensor offsets, boo
                                                num_experts,
                                                sorted_width,
                                                gathered_width};
-      run_pipeline(device, problem, cluster, ticketed);
+      run_pipeline(device, problem, cluster, counters);
     };
     gather_left ? run(std::true_type{}) : run(std::false_type{});
   });

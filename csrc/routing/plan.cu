@@ -17,7 +17,7 @@ struct ExpertKeys {
 };
 
 struct Plan {
-  int *routes, *tokens, *rows, *offsets, *blocks, *num_blocks;
+  int *routes, *tokens, *rows, *offsets, *blocks, *counters;
 };
 
 // sums[i] = count(0) + ... + count(i - 1), for i up to and including `length`. `sums` may be what `count` reads at i.
@@ -65,7 +65,7 @@ __global__ void plan_kernel(Queues<ExpertKeys<T>> queues, Plan plan, int top_k, 
     entry[1] = exists ? offset(expert) + (block - first_blocks[expert]) * height : 0;
     entry[2] = exists ? offset(expert + 1) : 0;
   }
-  if (grid_thread() == 0) *plan.num_blocks = first_blocks[num_experts];
+  if (grid_thread() < 3) plan.counters[grid_thread()] = grid_thread() == 0 ? first_blocks[num_experts] : 0;
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> blocked_plan(Tensor experts, int64_t num_experts,
@@ -75,7 +75,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> blocked_plan(Tensor e
   const int64_t top_k = experts.size(1), bound = std::min(num_rows, num_rows / height + num_experts);
   const auto ints = [&](auto... sizes) { return device.empty(ScalarType::Int, sizes...); };
   const std::tuple result{ints(num_rows),        ints(num_rows), ints(experts.size(0), top_k),
-                          ints(num_experts + 1), ints(bound, 3), ints(1)};
+                          ints(num_experts + 1), ints(bound, 3), ints(3)};
   const auto plan = std::apply([](const auto&... each) { return Plan{out<int>(each)...}; }, result);
   with_integer_type(experts, [&](auto zero) {
     using T = decltype(zero);

@@ -62,6 +62,11 @@ def unpadded(batch: Tensor, mask: Tensor | None) -> Tensor:
     return batch if mask is None else torch.where(mask[..., None], batch, 0)
 
 
+def as_rows(batch: Tensor) -> Tensor:
+    """`batch` [..., N] as [T, N]. Even a view that changes nothing would cost the host microseconds in both passes."""
+    return batch if batch.dim() == 2 else batch.reshape(-1, batch.shape[-1])
+
+
 def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
     """A result that no backward pass reads, in another shape. Unlike a view, it keeps FSDP2's hook if it is changed."""
     return torch.ops.aten._unsafe_view.default(fresh, shape) if fresh.requires_grad else fresh.view(shape)

@@ -26,8 +26,8 @@ from moelab.ops import backends
 def cuda_backend(device, monkeypatch, extension_loaded):
     if device.type == "cpu":
         monkeypatch.setattr(backends, "extension_obstacle", lambda device: None)
-        route = extension.route  # autograd must not see through the twin, as it cannot through the kernel
-        monkeypatch.setattr(extension, "route", lambda logits, *rest: route(logits.detach(), *rest))
+        gate = extension.gate  # autograd must not see through the twin, as it cannot through the kernel
+        monkeypatch.setattr(extension, "gate", lambda logits, *rest: gate(logits.detach(), *rest))
 
 
 class Launches(TorchDispatchMode):
@@ -40,7 +40,7 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         namespace, _, name = operator.name().partition("::")
-        if namespace == "moelab" and name in ("route", "route_grad", "prune", "swipe", "prices", "auction"):
+        if namespace == "moelab" and name in ("route", "gate", "gate_grad", "prune", "swipe", "prices", "auction"):
             self.names.append(name)
         return operator(*args, **kwargs or {})
 
@@ -65,7 +65,16 @@ def assert_same_as_in_torch(gate, x, mask=None):
 
 
 @every_preset
-@pytest.mark.parametrize("options", [{}, {"capacity_factor": 0.8}], ids=["default", "capacity"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"capacity_factor": 0.8},
+        {"capacity_factor": 0.8, "renormalize": "after"},
+        {"z_weight": 0.1, "balance_weight": 0.5, "balance_scope": "sequence"},
+    ],
+    ids=["default", "capacity", "after", "losses"],
+)
 def test_every_preset_routes_as_it_does_in_torch(name, options, device):
     gate = prepared(gates.create(name, 8, 32, backend="cuda", **accepted(name, **options)), 0.5).to(device)
     gate.balance_bias.normal_(std=0.02)
@@ -76,11 +85,12 @@ def test_every_preset_routes_as_it_does_in_torch(name, options, device):
 @pytest.mark.parametrize(
     ("name", "options", "expected"),
     [
-        ("mixtral", {}, ["route", "route_grad"]),
-        ("llama4", {}, ["route", "route_grad"]),
-        ("deepseek_v3", {}, ["route", "route", "route_grad"]),  # its loss ranks the scores without the bias
-        ("mixtral", {"capacity_factor": 1.0}, ["route", "prune"]),
-        ("swipe", {}, ["route", "swipe", "swipe"]),
+        ("mixtral", {}, ["gate", "gate_grad"]),
+        ("llama4", {}, ["gate", "gate_grad"]),
+        ("deepseek_v3", {}, ["gate", "gate_grad"]),
+        ("gshard", {}, ["gate", "prune", "gate_grad"]),
+        ("swipe", {}, ["gate", "swipe", "swipe"]),
+        ("noisy_topk", {}, ["route"]),
         ("base", {}, ["prices", "auction"]),
         ("mixtral", {"backend": "triton"}, []),
         ("swipe", {"backend": "reference", "capacity_factor": 1.0}, []),
@@ -108,14 +118,20 @@ def test_torch_serves_what_the_router_has_no_kernel_for(num_experts, select, dty
     assert names == []
 
 
-@pytest.mark.parametrize("stage", ["score", "select", "weigh"])
+@pytest.mark.parametrize("stage", ["score", "select", "weigh", "losses.balance", "losses.z"])
 @pytest.mark.parametrize("how", ["subclass", "method", "hook"])
 def test_a_changed_stage_is_not_fused_away(stage, how, device):
     gate = gates.create("mixtral", 8, 16, backend="cuda").to(device)
-    module = getattr(gate, stage)
+    module = gate.get_submodule(stage)
 
     def change(result):
-        return type(result)(result.logits, result.values.flip(1)) if stage == "score" else result.flip(0)
+        return (
+            type(result)(result.logits, result.values.flip(1))
+            if stage == "score"
+            else result.flip(0)
+            if result.dim()
+            else 2 * result
+        )
 
     if how == "hook":
         module.register_forward_hook(lambda module, inputs, result: change(result))
@@ -190,15 +206,15 @@ def test_a_compiled_gate_is_still_fused(device):
     torch.compiler.reset()
     compiled = torch.compile(Weights("cuda").to(device), fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     compiled(torch.randn(9, 16, device=device))
-    assert "moelab.route" in graphs[0].code
+    assert "moelab.gate" in graphs[0].code
 
 
 @pytest.mark.parametrize("name", ["mixtral", "olmoe", "deepseek_v3", "deepseek_v4"])
 def test_second_derivatives(name, device):
     logits, results = torch.randn(9, 16, device=device, requires_grad=True), []
     for backend in ("cuda", "reference"):
-        weights = gates.create(name, 8, 16, backend=backend).to(device).route(logits).weights
-        (slope,) = torch.autograd.grad(weights.square().sum(), logits, create_graph=True)
+        routing = gates.create(name, 8, 16, backend=backend, balance_weight=5, z_weight=1).to(device).route(logits)
+        (slope,) = torch.autograd.grad(routing.weights.square().sum() + routing.aux_loss, logits, create_graph=True)
         results.append(torch.autograd.grad(slope.square().sum(), logits))
     torch.testing.assert_close(*results)
 

@@ -163,6 +163,9 @@ def test_a_replayed_routing_repeats_the_decision_and_stays_differentiable(device
     if name not in NO_ROUTER:
         assert torch.autograd.grad(moved.weights.square().sum(), gate.score.weight)[0].any()
     if name not in ("switch", "noisy_topk", "sparsemixer"):  # their weights hold fresh noise
+        torch.testing.assert_close(tensors(gate(x, mask, replay=first)), tensors(first))
+        gate.backend = "reference"  # a replay runs in torch, whose last bits are not the fused gate's
+        first = gate(x, mask)
         torch.testing.assert_close(tensors(gate(x, mask, replay=first)), tensors(first), rtol=0, atol=0)
 
 

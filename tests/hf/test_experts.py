@@ -3,10 +3,13 @@
 import copy
 import runpy
 import sys
+from importlib import import_module
+from pathlib import Path
 
 import peft
 import pytest
 import torch
+import transformers
 from hf_families import EXPERTS, FAMILIES, TOP_K, experts_of, tiny_batch, tiny_model
 from oracle import relative_error
 from torch import nn
@@ -15,12 +18,12 @@ from transformers.integrations import moe
 
 from moelab import hf
 from moelab.hf import experts as back_end
-from moelab.hf.activations import activation_name
-from moelab.kernels.activations import ACTIVATIONS
+from moelab.hf.activations import _CLAMPED, activation_name, clamped_name
+from moelab.kernels.activations import ACTIVATIONS, find_activation
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing")  # its successor is not in 5.17
 LAYOUTS = ["mixtral", "gpt_oss", "deepseek_v4", "nemotron_h", "aria", "ergo"]
-UNFUSED = {"gpt_oss", "deepseek_v4", "ergo"}
+UNFUSED = {"ergo"}
 
 
 @pytest.fixture(autouse=True)
@@ -181,12 +184,14 @@ def test_float32_tokens_meet_bfloat16_experts(device):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_compiles_whole(family, device, monkeypatch):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_whole(family, dynamic, device, monkeypatch):
     module = experts_of(tiny_model(family, device))[0]
     monkeypatch.undo()
     inputs = module_inputs(module, device)
     expected = module_results(module, "eager", *inputs)
-    module.compile(fullgraph=True, backend="aot_eager")
+    torch.compiler.reset()
+    module.compile(fullgraph=True, dynamic=dynamic, backend="aot_eager")
     assert_same(module_results(module, "moelab", *inputs), expected)
 
 
@@ -221,6 +226,30 @@ def test_an_activation_is_fused_only_as_what_it_computes(gated):
         if name is not None:
             actual = ACTIVATIONS[name](torch.cat([z, z]) if gated else z)
             torch.testing.assert_close(actual, function(z) * (z if gated else 1), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", _CLAMPED)
+def test_a_clamped_gate_is_fused_as_what_it_computes(name):
+    paths = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    if not (path := next((path for path in paths if f"class {name}(" in path.read_text(encoding="utf-8")), None)):
+        pytest.skip(f"transformers {transformers.__version__} has no {name}")
+    module = nn.Module()
+    module.__class__ = getattr(import_module(f"transformers.models.{path.parent.name}.{path.stem}"), name)
+    limit, alpha, _ = _CLAMPED[name]
+    vars(module).update({limit: 2.5} | ({alpha: 1.3} if alpha else {"act_fn": nn.SiLU()}))
+    pre = 3 * torch.randn(50, 8, dtype=torch.float64)
+    torch.testing.assert_close(find_activation(clamped_name(module))(pre), module._apply_gate(pre))
+    setattr(module, limit, torch.tensor(2.5))
+    assert clamped_name(module) is None
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
+def test_a_patched_clamp_is_not_fused_away(family, device, calls, monkeypatch):
+    module = experts_of(tiny_model(family, device))[0]
+    monkeypatch.setattr(type(module), "_apply_gate", lambda self, pre: pre.unflatten(1, (2, -1)).prod(1))
+    inputs = module_inputs(module, device)
+    assert_same(module_results(module, "moelab", *inputs), module_results(module, "batched_mm", *inputs))
+    assert calls == ["unfused_moe"]
 
 
 @pytest.mark.parametrize("change", ["learned activation", "subclass", "own gate"])

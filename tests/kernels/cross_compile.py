@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from moelab.kernels import triton as kernels
-from moelab.kernels.activations import ACTIVATIONS, IDENTITY
+from moelab.kernels.activations import ACTIVATIONS, IDENTITY, find_activation
 from moelab.kernels.interface import Product
 from moelab.kernels.reference.indices import topology
 from moelab.kernels.schemes import SCHEMES
@@ -24,6 +24,7 @@ HOPPER_VARIANTS = [
     ("geglu", True),
     ("relu2", True),
     ("swiglu", True, True),
+    ("swiglu(limit=7, alpha=1.702, shift=1, interleaved=1)", True, True),
     ("identity", True),
     ("identity", True, True),
 ]
@@ -33,7 +34,7 @@ def launch_all(num_tokens, dtype, name="swiglu", bias=False, transposed=False):
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
 
-    activation, weights = ACTIVATIONS.get(name, IDENTITY), torch.empty(num_tokens, 2)
+    activation, weights = IDENTITY if name == "identity" else find_activation(name), torch.empty(num_tokens, 2)
     x, w1, w2 = empty(num_tokens, 256), empty(4, activation.parts * 256, 256), empty(4, 256, 256)
     b1, b2 = (empty(*weight.shape[:2]) if bias else None for weight in (w1, w2))
     w1, w2 = (weight.mT.contiguous().mT if transposed else weight for weight in (w1, w2))

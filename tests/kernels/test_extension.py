@@ -12,7 +12,7 @@ from moelab.kernels.cuda import build, routing
 def examples(device):
     ids, values = torch.randint(-1, 8, (40, 2), device=device), torch.randn(40, 8, device=device)
     ends, counts = torch.arange(1, 9, dtype=torch.int32, device=device), torch.tensor([9, 31], device=device)
-    weighing, distinct = ("sigmoid", True, 2.5), values.topk(2).indices
+    weighing, notes = ("sigmoid", True, 2.5), torch.cat([values.topk(2).indices.flatten(), values[0], values[1, :2]])
     return {
         "histogram": (ids, 8),
         "scan": (ids, True),
@@ -22,7 +22,8 @@ def examples(device):
         "topology": (ends * 64, 64, 10, 3),
         "blocked_plan": (ids, 8, 70, 16),
         "route": (values, values[0], ids[:, 0] > 0, 2, 4, 2, 2, False, *weighing),
-        "route_grad": (values[:, :2], values, distinct, values[:, 2:4], *weighing),
+        "gate": (values, values[0], ids[:, 0] > 0, 2, 4, 2, 2, False, *weighing, "unbiased", 1),
+        "gate_grad": (values[:, :2], values[0, 0], values[0, 1], values, notes, 2, *weighing, 1),
         "prune": (ids, ends.long(), None),
         "swipe": (ids[:, 0], counts, counts * 0, (ids[:, 0][ids[:, 0] >= 0] // 4).bincount(), 4, 1),
         "prices": (values.T, values[:, 0].sigmoid() / 2.5, 6),

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from oracle import GATED, PLAIN, TOLERANCE, Case, activate, relative_error
+from oracle import CLAMPED, GATED, GPT_OSS, PLAIN, TOLERANCE, Case, activate, relative_error
 
 from moelab.kernels import cuda
 from moelab.kernels.activations import ACTIVATIONS
@@ -44,11 +44,29 @@ def test_every_height_of_a_block(tile, widths, dtype, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("activation", [name for name in (*GATED, *PLAIN) if "tanh" not in name])  # those are Triton's
+@pytest.mark.parametrize("activation", [*GATED, *PLAIN, *CLAMPED])
 @pytest.mark.parametrize("frozen", [(), ("w2",)])
 def test_every_activation(tile, activation, frozen, device):
     case = case_with([150, 0, 1, 40], 72, 264, 40, activation=activation, dtype=torch.float16, device=device)
     case.check("cuda", frozen=frozen)
+
+
+@pytest.mark.gpu
+@DTYPES
+@pytest.mark.parametrize("activation", ["swiglu", "gelu", GPT_OSS])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("widths", [(8, 8, 8), (136, 328, 264)], ids=str)
+def test_biases_in_every_layout(tile, widths, transposed, activation, dtype, device):
+    case = case_with([300, 0, 1, 40], *widths, activation=activation, bias=True, dtype=dtype, device=device)
+    (case.transposed() if transposed else case).check("cuda")
+
+
+@pytest.mark.gpu
+def test_a_bias_is_added_before_the_sum_is_rounded(tile, device):
+    """The bias cancels a sum near 256, whose fraction bfloat16 would lose."""
+    case = case_with([150, 40], 64, 64, 64, bias=True, dtype=torch.bfloat16, device=device)
+    case.inputs["x"][:, 0], case.inputs["w1"][..., 0], case.inputs["b1"][:] = 16, 16, -256
+    assert relative_error(case.forward("cuda"), case.expected()["y"]) <= TOLERANCE[torch.bfloat16]
 
 
 @pytest.mark.gpu
@@ -169,14 +187,19 @@ def test_streaming_8_bits(name, loads, widths, activation, monkeypatch, device):
 @DTYPES
 @pytest.mark.parametrize(
     ("method", "tokens", "k"),
-    [*[("by route", *sizes) for sizes in FEW], *[("by expert", *sizes) for sizes in [*FEW, (128, 8)]]],
+    [
+        *[(method, *sizes) for method in ("by route", "transposed", "by expert") for sizes in FEW],
+        ("by expert", 128, 8),
+    ],
 )
-@pytest.mark.parametrize(("activation", "bias"), [("swiglu", False), ("geglu", True), ("relu2", True)])
+@pytest.mark.parametrize(("activation", "bias"), [("swiglu", False), ("geglu", True), ("relu2", True), (GPT_OSS, True)])
 @pytest.mark.usefixtures("no_triton", "poisoned")
 def test_decoding(method, tokens, k, activation, bias, dtype, monkeypatch, device):
     monkeypatch.setattr(routing, "make_plan", None)
-    monkeypatch.setattr(tiles, "decoding_method", lambda *sizes: method)
+    monkeypatch.setattr(tiles, "decoding_method", lambda *sizes: method.replace("transposed", "by route"))
     case = Case.random(tokens, 1304, 1064, 64, k, out=40, activation=activation, bias=bias, dtype=dtype, device=device)
+    if method == "transposed":
+        case.transposed(*{3: ["w1"], 2: ["w2"]}.get(k, []))
     if k > 2:
         case.experts[0, 1], case.experts[-1, 2] = case.experts[0, 0], -1
         case.inputs["weights"][-1, 2] = torch.nan
@@ -233,7 +256,8 @@ def on_hopper(monkeypatch):
         (Weight(halves(2, 48, 32).mT), None, None),
         (Weight(halves(2, 32, 56)[..., 8:]), None, None),
         (Weight(halves(2, 32, 48).float()), None, "not torch.float32"),
-        (Weight(halves(2, 32, 48), halves(2, 32)), None, "before it could add the bias"),
+        (Weight(halves(2, 32, 48), halves(2, 32)), None, None),
+        (eighths(torch.int8)._replace(bias=halves(2, 32)), torch.bfloat16, "no bias"),
         (Weight(halves(2, 32, 48)[..., :44]), None, "a width of 44"),
         (Weight(halves(2, 24, 48)), None, "a width of 12"),
         (Weight(halves(2, 32, 52)[..., :48]), None, "multiples of 16 bytes"),
@@ -264,7 +288,9 @@ def test_a_product_is_taken_or_refused_with_its_reason(weight, dtype, reason, mo
         (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32)), 3, gemm.stream),
         (eighths(torch.int8), eighths(torch.int8), 1, gemm.stream),
         (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32)), 9, "worth a plan"),
-        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32).mT), 1, "only contiguous"),
+        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32).mT), 1, gemm.decode),
+        (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32).mT), 3, "only for the fewest routes"),
+        (Weight(halves(2, 32, 40)[..., 8:]), Weight(halves(2, 32, 32)), 1, "takes contiguous weights"),
         (Weight(halves(2, 32, 32)), Weight(halves(2, 12, 32)), 1, "a width of 12"),
         (Weight(halves(2, 32, 32)), Weight(halves(2, 32, 32), halves(65)[1:].view(2, 32)), 1, "16 bytes"),
         (eighths(torch.int8), eighths(torch.int8)._replace(bias=halves(2, 32)), 1, "no bias"),

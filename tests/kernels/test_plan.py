@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moelab.kernels.interface import block_height
 from moelab.kernels.reference import plan as reference
 from moelab.ops.select import choose_plan
 
@@ -48,11 +49,9 @@ def test_plan_is_a_stable_sort_with_empty_slots_last(kernels, device, routing):
 def test_blocks_cover_each_experts_rows_once(kernels, device, routing):
     ids, num_experts, num_rows = routing
     plan = kernels.make_plan(ids.to(device), num_experts, num_rows)
-    ends = plan.offsets.tolist()
-    expected = [
-        [e, first, ends[e + 1]] for e in range(num_experts) for first in range(ends[e], ends[e + 1], plan.height)
-    ]
-    assert plan.num_blocks.item() == len(expected)
+    ends, height = plan.offsets.tolist(), block_height(num_rows, num_experts)
+    expected = [[e, first, ends[e + 1]] for e in range(num_experts) for first in range(ends[e], ends[e + 1], height)]
+    assert plan.counters.tolist() == [len(expected), 0, 0]
     assert plan.blocks[: len(expected)].tolist() == expected
 
 

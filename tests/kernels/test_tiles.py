@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import Case, relative_error
+from oracle import GPT_OSS, Case, relative_error
 
 from moelab.kernels.interface import Product
 from moelab.kernels.weight import Weight
@@ -27,8 +27,13 @@ def uneven_case(height, dim, hidden, out, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("widths", "activation", "bias"),
-    [((144, 272, 80), "swiglu", False), ((17, 9, 259), "geglu", True), ((272, 48, 32), "gelu", True)],
-    ids=["aligned", "odd", "ungated"],
+    [
+        ((144, 272, 80), "swiglu", False),
+        ((17, 9, 259), "geglu", True),
+        ((272, 48, 32), "gelu", True),
+        ((48, 144, 32), GPT_OSS, True),
+    ],
+    ids=["aligned", "odd", "ungated", "interleaved"],
 )
 @pytest.mark.usefixtures("poisoned")
 def test_output_and_gradients(entry, widths, activation, bias, device):
@@ -60,10 +65,10 @@ def test_hoppers_tiles_take_only_aligned_operands(weight, suits, monkeypatch):
 
 @pytest.mark.parametrize("entry", [("hopper", 128)], indirect=True, ids=["hopper"])
 @pytest.mark.usefixtures("poisoned")
-def test_transposed_weights(entry, device):
-    case = uneven_case(128, 80, 48, 32, activation="geglu", bias=True, dtype=torch.float16, device=device)
-    case.inputs |= {name: case.inputs[name].mT.contiguous().mT for name in ("w1", "w2")}
-    case.check("triton")
+@pytest.mark.parametrize("activation", ["geglu", GPT_OSS])
+def test_transposed_weights(entry, activation, device):
+    case = uneven_case(128, 80, 48, 32, activation=activation, bias=True, dtype=torch.float16, device=device)
+    case.transposed().check("triton")
 
 
 @pytest.mark.gpu

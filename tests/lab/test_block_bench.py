@@ -29,7 +29,7 @@ def test_skew_rows_count_the_rows_that_are_multiplied(device, monkeypatch):
 def test_the_memory_kept_leaves_out_the_inputs():
     case = Oracle.random(64, 32, 16, 4, 2)
     leaves = Inputs(experts=case.experts, **{name: tensor.requires_grad_() for name, tensor in case.inputs.items()})
-    assert skew.kept_mib(fused_moe, leaves) * 2**20 == 64 * 2 * 32 * 4
+    assert skew.kept_mib(fused_moe, leaves) * 2**20 == (64 * 2 * (32 + 3) + 5) * 4  # the pre-activation and the plan
 
 
 def test_skew_raises_the_largest_load():

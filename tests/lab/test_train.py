@@ -86,7 +86,7 @@ def test_compiling_changes_the_gradients_only_by_rounding(options, corpus, devic
 
 def test_a_run_records_its_kernels(corpus, device, best_backend):
     kernels = train(replace(SMALL, steps=2), corpus, device=device, progress=False)["kernels"]
-    assert {line.split()[0] for line in kernels} >= {"route", "matmul", "activation_grad", "weight_grad"}
+    assert {line.split()[0] for line in kernels} >= {"gate", "matmul", "activation_grad", "weight_grad"}
     assert all(f": {best_backend}" in line for line in kernels if line.startswith("make_plan of 256 rows"))
 
 

@@ -46,13 +46,10 @@ def test_it_says_why_a_gate_is_not_fused(device, monkeypatch, extension_loaded):
     x = torch.randn(6, 16, device=device)
     plain, hooked, limited = (moelab.gates.create(name, 16, 4).to(device) for name in ("topk", "topk", "switch"))
     hooked.select.register_forward_hook(lambda *arguments: None)
-    assert steps(moelab.explain(plain, x))["route"] == ("route", "", "cuda", "", ())
-    assert "hooked" in dict(steps(moelab.explain(hooked, x))["route"].passed_over)["cuda"]
+    assert steps(moelab.explain(plain, x))["gate"] == ("gate", "", "cuda", "", ())
+    assert "hooked" in dict(steps(moelab.explain(hooked, x))["gate"].passed_over)["cuda"]
     found = steps(moelab.explain(limited, x))
-    assert (found["route"].passed_over, found["prune"].backend) == (
-        (("cuda", "the gate has a capacity stage"),),
-        "cuda",
-    )
+    assert (found["gate"].backend, found["prune"].backend) == ("cuda", "cuda")
 
 
 def test_on_hopper_each_step_goes_to_the_first_back_end_that_takes_it(monkeypatch):
@@ -60,9 +57,13 @@ def test_on_hopper_each_step_goes_to_the_first_back_end_that_takes_it(monkeypatc
     monkeypatch.setattr(offers, "card_family", lambda device: "hopper")
     monkeypatch.setattr(backends, "resolve_backend", lambda *arguments: "cuda")
     monkeypatch.setattr(backends, "extension_obstacle", lambda device: None)
-    product = Product.of(Weight(torch.empty(2, 32, 32).half().mT, torch.empty(2, 32).half()), torch.float16, 10)
+    product = Product.of(Weight(torch.empty(2, 32, 36).half()[..., :32]), torch.float16, 10)
     kernels, choices = select.choose("auto", product), list(select._choices("auto", product))
-    assert [choice.step for choice in choices if choice.backend == "triton"] == ["quantize_rows", "matmul"]
+    assert [choice.step for choice in choices if choice.backend == "triton"] == [
+        "quantize_rows",
+        "matmul",
+        "activation_grad",
+    ]
     assert steps(choices)["matmul"].passed_over == (("cuda", cuda.offer(product).matmul),)
     assert kernels.matmul.func.__module__ == "moelab.kernels.triton.matmul"
 

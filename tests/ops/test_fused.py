@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import GATED, PLAIN, TOLERANCE, Case, activate, relative_error
+from oracle import CLAMPED, GATED, GPT_OSS, PLAIN, TOLERANCE, Case, activate, relative_error
 
 from moelab.ops import fused_moe
 from moelab.ops.select import listening
@@ -29,7 +29,7 @@ def case(device):
     return Case.random(9, 32, 16, 4, 2, bias=True, device=device)
 
 
-@pytest.mark.parametrize("activation", [*GATED, *PLAIN])
+@pytest.mark.parametrize("activation", [*GATED, *PLAIN, *CLAMPED])
 def test_activations(backend, activation, device):
     Case.random(9, 32, 16, 4, 2, out=48, activation=activation, bias=True, device=device).check(backend)
 
@@ -41,7 +41,7 @@ def test_dtypes_of_the_reference(dtype, device):
 
 @given(
     sizes=st.tuples(st.integers(1, 30), st.integers(1, 20), st.integers(1, 20), st.integers(3, 9), st.integers(1, 3)),
-    activation=st.sampled_from([*GATED, *PLAIN]),
+    activation=st.sampled_from([*GATED, *PLAIN, *CLAMPED]),
     bias=st.booleans(),
 )
 def test_any_sizes_in_the_reference(sizes, activation, bias):
@@ -85,6 +85,14 @@ def test_weighing_the_inputs(backend, case):
     assert all(relative_error(actual[name], tensor) <= 1e-5 for name, tensor in expected.items())
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_tanh_gelu_far_from_zero(backend, dtype, device):
+    case = Case.random(6, 16, 16, 2, 1, activation="gelu_tanh", dtype=dtype, device=device)
+    case.inputs["x"] *= 1000
+    case.check(backend)
+
+
 def test_idle_experts_get_exactly_zero(backend, device):
     sizes = torch.tensor([162, 0, 2577, 446, 0, 83])
     case = Case.random(int(sizes.sum()), 16, 16, 6, 1, bias=True, device=device)
@@ -105,7 +113,7 @@ def test_nan_in_an_empty_slot_or_an_unrouted_token_goes_nowhere(backend, case):
     assert case.check(backend)["y"][0].count_nonzero() == 0
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "relu"])
+@pytest.mark.parametrize("activation", ["swiglu", "relu", GPT_OSS])
 def test_nan_in_a_token_stays_visible_and_in_its_row(backend, activation, device):
     case = Case.random(9, 32, 16, 4, 2, activation=activation, device=device)
     case.inputs["x"][3, 0] = torch.nan
@@ -157,12 +165,27 @@ def test_frozen_inputs_skip_their_kernels(backend, case, trained, skipped):
     assert skipped not in [choice.step for choice in heard]
 
 
-def test_backward_keeps_only_the_inputs_and_the_pre_activation(backend, case):
+def test_backward_keeps_only_the_inputs_the_pre_activation_and_a_few_indices(backend, case):
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         case.run(backend)
     given = {tensor.data_ptr() for tensor in [*case.inputs.values(), case.experts]}
-    assert [tensor.shape for tensor in kept if tensor.data_ptr() not in given] == [(9 * 2, 2 * 16)]
+    pre, *plan = (tensor for tensor in kept if tensor.data_ptr() not in given)
+    assert (pre.shape, {tensor.dtype for tensor in plan}) == ((9 * 2, 2 * 16), {torch.int32})
+    assert sum(tensor.numel() for tensor in plan) < 5 * 9 * 2
+
+
+@pytest.mark.parametrize("names", [("w1",), ("w2",), ("w1", "w2")], ids=" ".join)
+@pytest.mark.parametrize(("tokens", "compiled"), [(0, False), (9, False), (9, True)])
+def test_a_transposed_weight_gets_a_transposed_gradient(backend, names, tokens, compiled, device):
+    """Or autograd would copy it."""
+    case = Case.random(tokens, 32, 16, 4, 2, activation=GPT_OSS, bias=True, device=device).transposed(*names)
+    torch.compiler.reset()
+    function = torch.compile(fused_moe, fullgraph=True, backend="aot_eager") if compiled else fused_moe
+    case.check(backend, function=function)
+    weights = [case.inputs[name].requires_grad_() for name in ("w1", "w2")]
+    grads = torch.autograd.grad(case.forward(backend), weights, case.dy)
+    assert [grad.stride() for grad in grads] == [weight.stride() for weight in weights]
 
 
 def test_autocast(backend, case, device):
@@ -194,6 +217,10 @@ def test_compiles_to_one_graph_for_any_token_count(device):
         ({"x": torch.ones(9, 32).half()}, TypeError, "w1 is torch.float32 but x is torch.float16"),
         ({"b1": torch.ones(4, 32, device="meta")}, ValueError, "b1 is on meta but x is on cpu"),
         ({"activation": "tanh"}, ValueError, "unknown activation 'tanh'; choose from swiglu"),
+        ({"activation": "swiglu(limt=7)"}, ValueError, "any of alpha, limit, shift, interleaved, got 'limt=7'"),
+        ({"activation": "swiglu(limit=nan)"}, ValueError, "takes a number .* got 'limit=nan'"),
+        ({"activation": "swiglu(alpha=0)"}, ValueError, "a positive and finite alpha"),
+        ({"activation": "geglu(limit=7)"}, ValueError, "unknown activation"),
         ({"max_routes": -1}, ValueError, "max_routes must be at least 0, got -1"),
         ({"chunk_tokens": 0}, ValueError, "chunk_tokens must be at least 1, got 0"),
         ({"chunk_tokens": 2.5}, TypeError, "chunk_tokens must be an integer, got 2.5"),

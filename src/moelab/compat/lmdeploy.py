@@ -19,6 +19,7 @@ from moelab.ops.ids import checked_ids
 from moelab.ops.operands import FLOATS
 from moelab.ops.plain import refuse_transforms
 from moelab.ops.quantize import check_rows, quantize_rows
+from moelab.ops.sparse.row_passes import sort_routes
 
 __all__ = ["fused_moe", "fused_moe_kernel_launcher", "fused_moe_w8a8", "per_channel_quant", "per_token_quant_int8"]
 
@@ -119,7 +120,7 @@ def fused_moe(
 
 def _order(experts: Tensor, num_experts: int) -> Tensor:
     """The route in each sorted row."""
-    return torch.where(experts < 0, num_experts, experts).argsort(stable=True)
+    return sort_routes(experts[:, None], num_experts, len(experts), "auto")[0].long()
 
 
 def _by_route(act_func: Callable[[Tensor], Tensor], order: Tensor, rows: Tensor) -> Tensor:

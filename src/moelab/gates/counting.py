@@ -111,9 +111,9 @@ class _CountInBackward(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.compiler.is_compiling():
             _add_after(grads[0], ctx.total, ctx.amount)
-        else:
+        elif ctx.amount is not None:
             ctx.total += ctx.amount
-            ctx.amount.zero_()  # a second backward pass through a retained graph brings no new tokens
+            ctx.amount = None  # a second backward pass through a retained graph brings no new tokens
         return None, None, None, *grads
 
 

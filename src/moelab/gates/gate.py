@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from moelab.checks import check_batch, check_count, check_ids
 from moelab.gates.balance import Loss
 from moelab.gates.counting import Counter, counting
-from moelab.gates.fusion import route_fused, takes_any_float
+from moelab.gates.deferral import Losses, can_wait, deferred
+from moelab.gates.fusion import Fusion, fuse, only_drops, takes_any_float
 from moelab.gates.ids import tally
 from moelab.gates.properties import drops, unwrapped
 from moelab.gates.ranks import Ranks
 from moelab.gates.score import Score, Scores
 from moelab.gates.state import follow_optimizers
+from moelab.ops import router
 from moelab.ops.backends import check_backend
 from moelab.ops.ids import checked_ids
-from moelab.ops.router import count
-from moelab.routing import Routing, counts_in_aux_loss, unpadded
+from moelab.ops.operands import under_autocast
+from moelab.routing import Routing, as_rows, counts_in_aux_loss, unpadded
 
 
 class _Choice(NamedTuple):
@@ -123,9 +125,12 @@ class Gate(nn.Module):
         `replay`, an earlier routing or ids [T, K], stands in for the select and capacity stages.
         """
         with _full_precision(x):
-            tokens = self._flatten("x", x, self.dim, mask)
-            scores = self.score(tokens if takes_any_float(self.score) else _widened(tokens))
-            return self._decide(_of_batch(scores, x, mask, token_ids, position_ids, self.backend), replay)
+            score, tokens = self.score, self._flatten("x", x, self.dim, mask)
+            tokens = tokens if takes_any_float(score) else _widened(tokens)
+            batch = self._describe(x, mask, token_ids, position_ids)
+            if fusion := fuse(self, tokens, batch, replay is not None):
+                return self._fused(fusion, score.project(score._jittered(tokens)), batch)
+            return self._staged(replace(score(tokens), **batch), replay)
 
     def route(
         self,
@@ -138,9 +143,11 @@ class Gate(nn.Module):
     ) -> Routing:
         """As `forward`, from given `logits` [..., E]."""
         with _full_precision(logits):
-            rows = self._flatten("logits", logits, self._scored, mask)
-            scores = unwrapped(self.score).from_logits(_widened(rows))
-            return self._decide(_of_batch(scores, logits, mask, token_ids, position_ids, self.backend), replay)
+            rows = _widened(self._flatten("logits", logits, self._scored, mask))
+            batch = self._describe(logits, mask, token_ids, position_ids)
+            if fusion := fuse(self, rows, batch, replay is not None):
+                return self._fused(fusion, rows, batch)
+            return self._staged(replace(unwrapped(self.score).from_logits(rows), **batch), replay)
 
     def expert_capacity(self, num_tokens: int) -> int | None:
         """The most routes that an expert serves of `num_tokens` real tokens in this mode; None if there is no limit."""
@@ -154,66 +161,102 @@ class Gate(nn.Module):
     def _flatten(self, name: str, batch: Tensor, width: int, mask: Tensor | None) -> Tensor:
         """Checked rows [T, width]."""
         check_batch(name, batch, width, mask, self.balance_bias.device)
-        return unpadded(batch, mask).reshape(-1, width)
+        return as_rows(unpadded(batch, mask))
 
-    def _decide(self, scores: Scores, replay: Routing | Tensor | None) -> Routing:
-        if self.training and self.pool.size > 1:
-            scores = replace(scores, pool=self.pool.group)
-        (chosen, served, max_routes, skipped), weights = self._routes(scores, replay)
-        demand = count(chosen.flatten(), self._scored, self.backend)
-        routing = Routing(
-            served,
-            weights,
-            scores.logits,
-            demand,
-            {},
-            chosen=chosen,
-            max_routes=max_routes,
-            weigh_inputs=self.weigh_inputs,
-            skipped=skipped,
-        )
-        losses: dict[str, Any] = dict(self.losses.items())
-        routing = replace(
-            routing,
-            losses={name: loss(scores, routing) for name, loss in losses.items()},
-            coefficients={name: _frozen(loss.weight) for name, loss in losses.items()},
-        )
-        if self.update is not None:
-            scores.count(self.counter, demand)
-        if scores.counted and self.training and torch.is_grad_enabled():
-            routing = self._counted(routing, scores.counted)
-        return self._identity_apart(routing) if self.identity_experts else routing
+    def _describe(
+        self, batch: Tensor, mask: Tensor | None, token_ids: Tensor | None, positions: Tensor | None
+    ) -> dict[str, Any]:
+        """The fields of `Scores` that the score stage does not know."""
+        *outer, length = batch.shape[:-1] or (1,)
+        return {
+            "mask": None if mask is None else mask.flatten(),
+            "sequences": (math.prod(outer), length),
+            "token_ids": None if token_ids is None else _by_token("token_ids", token_ids, batch, mask),
+            "position_ids": None if positions is None else _by_token("position_ids", positions, batch, mask),
+            "backend": self.backend,
+            "pool": self.pool.group if self.training and self.pool.size > 1 else None,
+        }
 
-    def _routes(self, scores: Scores, replay: Routing | Tensor | None) -> tuple[_Choice, Tensor]:
-        """The choice, and its weights."""
-        if fused := route_fused(self, scores, replays=replay is not None):
-            return _Choice(fused[0], fused[0]), fused[1]
-        chosen, served, bound, skipped = self._choose(scores) if replay is None else _replayed(scores, replay)
-        if self.identity_experts:  # they cost nothing, so no capacity drops them
-            served = torch.where(chosen >= self.num_experts, chosen, served)
-        return _Choice(chosen, served, bound, skipped), torch.where(served >= 0, self.weigh(scores, chosen, served), 0)
+    def _staged(self, scores: Scores, replay: Routing | Tensor | None) -> Routing:
+        if replay is None:
+            choice = self._serve(
+                scores, _checked("the select stage's ids", self.select(scores, self.balance_bias), scores)
+            )
+        else:
+            choice = self._with_identities(_replayed(scores, replay))
+        weights = torch.where(choice.served >= 0, self.weigh(scores, choice.chosen, choice.served), 0)
+        demand = router.count(choice.chosen.flatten(), self._scored, self.backend)
+        return self._balanced(choice, weights, scores.logits, demand, scores, {})
 
-    def _choose(self, scores: Scores) -> _Choice:
-        chosen = served = _checked("the select stage's ids", self.select(scores, self.balance_bias), scores)
-        (num_tokens, num_experts), skipped = scores.values.shape, None
+    def _fused(self, fusion: Fusion, logits: Tensor, batch: dict[str, Any]) -> Routing:
+        """The extension scores, selects and counts. Any stages that it does not know follow in torch."""
+        chosen, weights, demand, *values = router.gate(logits, self.balance_bias, batch["mask"], *fusion.options)
+        choice, losses = _Choice(chosen, chosen), {name: values[index] for name, index in fusion.losses.items()}
+        if fusion.weighs and not self.capacity and len(losses) == len(self.losses):
+            return self._balanced(choice, weights, logits, demand, None, losses)
+        scores = replace(self.score.from_logits(logits), **batch)
+        choice = self._serve(scores, chosen)
+        if self.capacity or not fusion.weighs:
+            weights = torch.where(
+                choice.served >= 0, weights if fusion.weighs else self.weigh(scores, chosen, choice.served), 0
+            )
+        return self._balanced(choice, weights, logits, demand, scores, losses)
+
+    def _serve(self, scores: Scores, chosen: Tensor) -> _Choice:
+        (num_tokens, num_experts), served, skipped = scores.values.shape, chosen, None
         for stage in self.capacity:
-            offered, served = served, _checked("a capacity stage's ids", stage(scores, served), scores)
+            offered, served = served, stage(scores, served)
+            served = served if only_drops(stage) else _checked("a capacity stage's ids", served, scores)
             if not drops(stage):
                 left_out = (tally(offered, num_experts) - tally(served, num_experts)).clamp(min=0)
                 skipped = left_out if skipped is None else skipped + left_out
         each = self.expert_capacity(num_tokens)
         bound = self._bound("max_routes", num_tokens) if each is None else each * self.num_experts
-        return _Choice(chosen, served, bound, skipped)
+        return self._with_identities(_Choice(chosen, served, bound, skipped))
 
-    def _counted(self, routing: Routing, counted: list[tuple[Counter, Tensor]]) -> Routing:
-        """`routing`, such that a backward pass through its weights or its `aux_loss` adds to the counters."""
-        used = [name for name, factor in routing.coefficients.items() if counts_in_aux_loss(factor)]
-        values = (routing.weights, *(routing.losses[name] for name in used))
-        for counter, amount in counted:
-            values = counting(self._anchor, counter.on(amount.device), amount, values)
-        return replace(
-            routing, weights=values[0], losses={**routing.losses, **dict(zip(used, values[1:], strict=True))}
+    def _with_identities(self, choice: _Choice) -> _Choice:
+        """They cost nothing, so no capacity drops them."""
+        if not self.identity_experts:
+            return choice
+        return choice._replace(served=torch.where(choice.chosen >= self.num_experts, choice.chosen, choice.served))
+
+    def _balanced(
+        self,
+        choice: _Choice,
+        weights: Tensor,
+        logits: Tensor,
+        demand: Tensor,
+        scores: Scores | None,
+        known: dict[str, Tensor],
+    ) -> Routing:
+        """The routing, with the losses that are not yet `known`, and such that its backward pass counts."""
+        chosen, served, max_routes, skipped = choice
+        rest: dict[str, Any] = {
+            "chosen": chosen,
+            "max_routes": max_routes,
+            "weigh_inputs": self.weigh_inputs,
+            "skipped": skipped,
+        }
+        stages: Any = self.losses.items()
+        losses: dict[str, Any] = {name: known.get(name) for name, _ in stages}
+        if scores is not None:
+            bare = Routing(served, weights, logits, demand, {}, **rest)
+            for name, loss in stages:
+                if name not in known:
+                    losses[name] = deferred(loss, scores, bare) if can_wait(loss, scores) else loss(scores, bare)
+        coefficients = {name: _frozen(loss.weight) for name, loss in stages}
+        if self.training and torch.is_grad_enabled():
+            counted = [*(scores.counted if scores else ()), *([] if self.update is None else [(self.counter, demand)])]
+            used = [name for name, factor in coefficients.items() if counts_in_aux_loss(factor)]
+            for counter, amount in counted:
+                values = [losses[name] for name in used]
+                weights, *values = counting(self._anchor, counter.on(amount.device), amount, (weights, *values))
+                losses.update(zip(used, values, strict=True))
+        waiting = scores is not None and not all(isinstance(value, Tensor) for value in losses.values())
+        routing = Routing(
+            served, weights, logits, demand, Losses(losses) if waiting else losses, coefficients=coefficients, **rest
         )
+        return self._identity_apart(routing) if self.identity_experts else routing
 
     def _identity_apart(self, routing: Routing) -> Routing:
         is_identity = routing.experts >= self.num_experts
@@ -236,7 +279,7 @@ class Gate(nn.Module):
 
 
 def _full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
-    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+    return torch.autocast(tensor.device.type, enabled=False) if under_autocast(tensor) else nullcontext()
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -247,27 +290,12 @@ def _frozen(weight: float | Tensor) -> float | Tensor:
     return weight.clone() if isinstance(weight, Tensor) else weight  # an update changes a tensor in place
 
 
-def _of_batch(
-    scores: Scores, batch: Tensor, mask: Tensor | None, token_ids: Tensor | None, positions: Tensor | None, backend: str
-) -> Scores:
-    def by_token(name: str, ids: Tensor | None) -> Tensor | None:
-        if ids is None:
-            return None
-        check_ids(name, ids)
-        if ids.shape != batch.shape[:-1] or ids.device != batch.device:
-            wanted, given = f"{list(batch.shape[:-1])} on {batch.device}", f"{list(ids.shape)} on {ids.device}"
-            raise ValueError(f"{name} must be {wanted}, got {given}")
-        return unpadded(ids[..., None].long(), mask).flatten()
-
-    *outer, length = batch.shape[:-1] or (1,)
-    return replace(
-        scores,
-        mask=None if mask is None else mask.flatten(),
-        sequences=(math.prod(outer), length),
-        token_ids=by_token("token_ids", token_ids),
-        position_ids=by_token("position_ids", positions),
-        backend=backend,
-    )
+def _by_token(name: str, ids: Tensor, batch: Tensor, mask: Tensor | None) -> Tensor:
+    check_ids(name, ids)
+    if ids.shape != batch.shape[:-1] or ids.device != batch.device:
+        wanted, given = f"{list(batch.shape[:-1])} on {batch.device}", f"{list(ids.shape)} on {ids.device}"
+        raise ValueError(f"{name} must be {wanted}, got {given}")
+    return unpadded(ids[..., None].long(), mask).flatten()
 
 
 def _replayed(scores: Scores, replay: Routing | Tensor) -> _Choice:

@@ -1,7 +1,7 @@
 """What a sound gate does, and how one declares an exception."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import nn
@@ -37,6 +37,21 @@ def declared_lacks(gate: nn.Module) -> dict[str, str]:
 def drops(stage: nn.Module) -> bool:
     """Whether the routes that a capacity stage removes found no room. Otherwise their tokens chose to skip them."""
     return getattr(stage, "drops", hasattr(stage, "expert_capacity") or "causality" in getattr(stage, "lacks", ()))
+
+
+def is_exactly(stage: Any, kinds: Container[type]) -> bool:
+    """A subclass, a replaced method or a hook may change what a stage does, so each rules out its short cuts."""
+    if type(stage) not in kinds:
+        return False
+    own = stage.__dict__
+    patched = "forward" in own or "from_logits" in own or "unscaled" in own or "routes" in own
+    return not (
+        patched
+        or stage._forward_hooks
+        or stage._forward_pre_hooks
+        or stage._backward_hooks
+        or stage._backward_pre_hooks
+    )
 
 
 def unwrapped(module: Any) -> Any:

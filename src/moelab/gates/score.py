@@ -104,9 +104,13 @@ class Score(nn.Module):
         self.dim, self.num_experts, self.jitter = dim, num_experts, jitter
 
     def forward(self, x: Tensor) -> Scores:
-        if self.training and self.jitter:
-            x = x * torch.empty_like(x).uniform_(1 - self.jitter, 1 + self.jitter)
+        x = self._jittered(x)
         return self.from_logits(self.project(x), x)
+
+    def _jittered(self, x: Tensor) -> Tensor:
+        if self.training and self.jitter:
+            return x * torch.empty_like(x).uniform_(1 - self.jitter, 1 + self.jitter)
+        return x
 
     def project(self, x: Tensor) -> Tensor:
         """Logits [T, E]. This base class has no router, and scores all experts alike."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from moelab.hf.activations import activation_name
+from moelab.hf.activations import activation_name, clamped_name
 from moelab.ops import fused_moe
 from moelab.ops.backends import check_backend
 from moelab.ops.experts import unfused_moe
@@ -98,8 +98,10 @@ def _has_default_gate(module: Any) -> bool:
 
 def _fused_activation(module: Any) -> str | None:
     """The activation with which `fused_moe` computes all that `module` does, if there is one."""
-    if _has_norm(module) or (module.has_gate and not _has_default_gate(module)):
+    if _has_norm(module):
         return None
+    if module.has_gate and not _has_default_gate(module):
+        return None if "_apply_gate" in module.__dict__ else clamped_name(module)
     return activation_name(module.act_fn, gated=module.has_gate)
 
 

@@ -95,16 +95,16 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class BlockedPlan(Plan):
-    """The GPU kernels' plan, whose experts are cut into blocks of at most `height` rows.
+    """The GPU kernels' plan, whose experts are cut into blocks of at most `block_height` rows.
 
     Attributes:
         blocks: [bound, 3] expert, first row and the expert's end row of each block.
-        num_blocks: [1] how many of them exist. The host knows only the bound.
+        counters: [3] how many of them exist, of which the host knows only the bound; and two zeros, with which Hopper's
+            kernels hand out their tiles, and which they leave as zeros.
     """
 
     blocks: Tensor
-    num_blocks: Tensor
-    height: int
+    counters: Tensor
 
 
 def block_height(num_rows: int, num_experts: int) -> int:

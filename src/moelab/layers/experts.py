@@ -47,6 +47,8 @@ class Experts(nn.Module):
         check_chunk_tokens(chunk_tokens)
         self.activation, self.backend = activation, backend
         self.block_size, self.chunk_tokens = block_size, chunk_tokens
+        if find_activation(activation).interleaved:
+            raise ValueError(f"a layer keeps its gate rows before its up rows, so it cannot take {activation!r}")
         pre_dim = find_activation(activation).parts * hidden_dim
         self.w1 = nn.Parameter(torch.empty(num_experts, pre_dim, dim))
         self.w2 = nn.Parameter(torch.empty(num_experts, dim, hidden_dim))
@@ -63,7 +65,7 @@ class Experts(nn.Module):
                 nn.init.uniform_(bias, -bound, bound)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        parameters = {name: getattr(self, name) for name in PARAMETERS}
+        parameters = {"w1": self.w1, "w2": self.w2, "b1": self.b1, "b2": self.b2}
         return self._run(parameters, x, routing.experts, routing.weights, routing.max_routes, routing.weigh_inputs)
 
     def _run(

@@ -12,7 +12,7 @@ from moelab.gates.properties import unwrapped
 from moelab.gates.state import follow_optimizers
 from moelab.layers.experts import Experts, FeedForward
 from moelab.ops.plain import is_plain
-from moelab.routing import MoEOutput, Routing, reshaped, unpadded
+from moelab.routing import MoEOutput, Routing, as_rows, reshaped, unpadded
 
 _FEW_SLOTS = 2**18  # up to here, rows for all of them cost less than making the host wait for a GPU
 
@@ -114,7 +114,7 @@ class MoE(nn.Module):
         routing = self.gate(x, mask, **{name: value for name, value in given if value is not None})
         if not isinstance(routing, Routing):
             raise TypeError(f"the gate must return a moelab.Routing, got {type(routing).__name__}")
-        if len(routing.demand) != self.num_experts:
+        if routing.demand.shape[0] != self.num_experts:
             raise ValueError(f"the gate routes to {len(routing.demand)} experts but the layer has {self.num_experts}")
         if admit := getattr(unwrapped(self.experts), "admit", None):  # sharded experts' exchange may have a capacity
             routing = admit(routing)
@@ -129,13 +129,13 @@ class MoE(nn.Module):
 
     def _routed(self, x: Tensor, routing: Routing) -> Tensor:
         """The experts' output, shaped like `x`, which the caller may change in place."""
-        experts, tokens = self.experts, x.reshape(-1, self.dim)
+        experts, tokens = self.experts, as_rows(x)
         y = experts(tokens, routing)
         if not isinstance(y, Tensor) or y.shape != tokens.shape:
             got = list(y.shape) if isinstance(y, Tensor) else type(y).__name__
             raise ValueError(f"the experts must return a tensor [T, D] = {list(tokens.shape)}, got {got}")
         unread = not y.requires_grad or (type(experts) is Experts and not experts._forward_hooks)
-        return reshaped(y if unread else y.clone(), x.shape)
+        return y if x.dim() == 2 and not y.requires_grad else reshaped(y if unread else y.clone(), x.shape)
 
 
 def _with_its_bound(routing: Routing) -> Routing:

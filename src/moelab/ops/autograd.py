@@ -5,21 +5,26 @@ an operator's argument would live until the operator returns.
 """
 
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moelab.kernels.activations import ACTIVATIONS, IDENTITY
+from moelab.kernels.activations import IDENTITY, Activation, find_activation
 from moelab.kernels.weight import Rows, Weight
 from moelab.ops import passes, twins
 from moelab.ops.backends import running_on
 from moelab.ops.operands import check_routes
 from moelab.ops.plain import is_plain, is_transformed, is_watched, refuse_forward_mode, wants_grad
+from moelab.routing import Plan
 
 _INPUTS = ("x", "w1", "w2", "experts", "weights", "b1", "b2")
-_ACTIVATIONS = ACTIVATIONS | {"identity": IDENTITY}
 _ABSENT: Any = (None,) * len(Weight._fields)
+
+
+def _activation(name: str) -> Activation:
+    return IDENTITY if name == "identity" else find_activation(name)
 
 
 def apply(
@@ -41,18 +46,19 @@ def apply(
     x, experts, weights = x.contiguous(), experts.contiguous(), weights.contiguous()
     tensors, scales = (x, up, down, experts, weights, b1, b2), (x_scales, up_scales, down_scales)
     plain, trains = is_plain(*tensors, *scales), wants_grad(x, up, down, weights, b1, b2)
-    if plain and not trains:
-        call = passes.Call(_ACTIVATIONS[activation], backend, num_rows, dtype or x.dtype, eps)
-        with running_on(x.device):
-            return passes.forward(call, Rows(x, x_scales), w1, w2, experts, weights, keep=False)[0]
-    if not plain and up_scales is None and is_transformed():
-        return twins.forward(*tensors, _ACTIVATIONS[activation], num_rows)
     keep = trains and up is not None and down is not None and up_scales is None
-    run: Any = _Direct.apply if plain else forward
-    return run(*tensors, activation, backend, num_rows, keep, *scales, bool(blocked), dtype, eps)[0]
+    if plain:
+        call = passes.Call(_activation(activation), backend, num_rows, dtype or x.dtype, eps)
+        run = partial(passes.forward, call, Rows(x, x_scales), w1, w2, experts, weights, keep)
+        with running_on(x.device):
+            return _Direct.apply(*tensors, (activation, backend, num_rows), run) if trains else run()[0]
+    if up_scales is None and is_transformed():
+        return twins.forward(*tensors, _activation(activation), num_rows)
+    return forward(*tensors, activation, backend, num_rows, keep, *scales, bool(blocked), dtype, eps)[0]
 
 
-def _forward(
+@torch.library.custom_op("moelab::fused_moe", mutates_args=())
+def forward(
     x: Tensor,
     w1: Tensor | None,
     w2: Tensor | None,
@@ -74,15 +80,12 @@ def _forward(
     """An operator takes no named tuples and gives no None. Exported programs store these arguments by name."""
     refuse_forward_mode()
     check_routes(experts)
-    call = passes.Call(_ACTIVATIONS[activation], backend, num_rows, dtype or x.dtype, eps)
+    call = passes.Call(_activation(activation), backend, num_rows, dtype or x.dtype, eps)
     up = None if w1 is None else Weight(w1, b1, w1_scales, blocked)
     down = None if w2 is None else Weight(w2, b2, w2_scales, blocked)
     with running_on(x.device):
-        y, pre = passes.forward(call, Rows(x, x_scales), up, down, experts, weights, keep)
+        y, pre, _ = passes.forward(call, Rows(x, x_scales), up, down, experts, weights, keep)
     return y, y.new_empty(0) if pre is None else pre
-
-
-forward = torch.library.custom_op("moelab::fused_moe", _forward, mutates_args=())
 
 
 @forward.register_fake
@@ -94,7 +97,13 @@ def _(*inputs: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(
-    dy: Tensor, saved: list[Tensor | None], activation: str, backend: str, num_rows: int, needed: list[bool]
+    dy: Tensor,
+    saved: list[Tensor | None],
+    activation: str,
+    backend: str,
+    num_rows: int,
+    needed: list[bool],
+    plan: Plan | None,
 ) -> list[Tensor]:
     """The gradients of the inputs marked in `needed`, in order.
 
@@ -109,18 +118,28 @@ def _backward(
         )
     wanted = [name for name, need in zip(_INPUTS, needed, strict=True) if need]
     if num_rows == 0:
-        return [named[name].new_zeros(named[name].shape) for name in wanted]
+        return [_unwritten_grad(named[name]).zero_() for name in wanted]
     with running_on(dy.device):
-        grads = passes.backward(passes.Call(_ACTIVATIONS[activation], backend, num_rows, dy.dtype), dy, named, wanted)
+        grads = passes.backward(
+            passes.Call(_activation(activation), backend, num_rows, dy.dtype), dy, named, plan, wanted
+        )
     return [grads[name] for name in wanted]
 
 
-backward = torch.library.custom_op("moelab::fused_moe_backward", _backward, mutates_args=())
+@torch.library.custom_op("moelab::fused_moe_backward", mutates_args=())
+def backward(
+    dy: Tensor, saved: list[Tensor | None], activation: str, backend: str, num_rows: int, needed: list[bool]
+) -> list[Tensor]:
+    return _backward(dy, saved, activation, backend, num_rows, needed, None)
 
 
 @backward.register_fake
 def _(dy: Tensor, saved: list[Any], *rest: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor, need in zip(saved[1:], rest[-1], strict=True) if need]
+    return [_unwritten_grad(tensor) for tensor, need in zip(saved[1:], rest[-1], strict=True) if need]
+
+
+def _unwritten_grad(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.mT.shape).mT if passes.is_transposed(tensor) else tensor.new_empty(tensor.shape)
 
 
 def _is_quantized(w1: Tensor | None) -> bool:
@@ -128,25 +147,25 @@ def _is_quantized(w1: Tensor | None) -> bool:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.activation, ctx.backend, ctx.num_rows = inputs[: len(_INPUTS) + 3]
-    ctx.save_for_backward(output[1], *tensors)
+    ctx.options, ctx.make_plan = inputs[len(_INPUTS) : len(_INPUTS) + 3], NoneType  # which makes None
+    ctx.save_for_backward(output[1], *inputs[: len(_INPUTS)])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd would fill a whole pre-activation with zeros
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
-    needed = list(ctx.needs_input_grad[: len(_INPUTS)])
-    dy, saved, options = dy.contiguous(), list(ctx.saved_tensors), (ctx.activation, ctx.backend, ctx.num_rows, needed)
+    dy, saved, needed = dy.contiguous(), list(ctx.saved_tensors), list(ctx.needs_input_grad[: len(_INPUTS)])
+    saved, plan = saved[: 1 + len(_INPUTS)], ctx.make_plan(*saved[1 + len(_INPUTS) :])
     if is_watched(dy) and not _is_quantized(saved[2]):
-        visible = partial(twins.forward, activation=_ACTIVATIONS[ctx.activation], num_rows=ctx.num_rows)
+        visible = partial(twins.forward, activation=_activation(ctx.options[0]), num_rows=ctx.options[2])
         grads = iter(twins.grads(visible, saved[1:], needed, dy))
     elif is_plain(dy, *saved):
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-        grads = iter(_backward(dy, saved, *options))
+        grads = iter(_backward(dy, saved, *ctx.options, needed, plan))  # type: ignore[call-arg]
     else:
-        grads = iter(backward(dy, saved, *options))
+        grads = iter(backward(dy, saved, *ctx.options, needed))
     return tuple(next(grads) if need else None for need in ctx.needs_input_grad)
 
 
@@ -154,11 +173,14 @@ forward.register_autograd(_differentiate, setup_context=_save)
 
 
 class _Direct(torch.autograd.Function):
-    """The operator without torch's dispatcher."""
+    """The operator without torch's dispatcher. It takes the `_INPUTS`, the options, and the forward pass to run."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        _save(ctx, inputs, output := _forward(*inputs))
-        return output
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *tensors, ctx.options, run = inputs
+        y, pre, plan = run()
+        ctx.make_plan = type(plan)
+        ctx.save_for_backward(y.new_empty(0) if pre is None else pre, *tensors, *(vars(plan).values() if plan else ()))
+        return y
 
     backward = staticmethod(_differentiate)

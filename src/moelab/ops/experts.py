@@ -16,10 +16,10 @@ from moelab.ops.operands import (
     check_halves,
     check_kinds,
     check_shapes,
+    contiguous,
     count_rows,
     follow_autocast,
     in_one_dtype,
-    under_autocast,
     with_weighed_inputs,
 )
 from moelab.ops.plain import refuse_transforms, wants_grad
@@ -53,7 +53,8 @@ def fused_moe(
         weights: [T, K] of any floating dtype, applied in fp32.
         b1: [E, 2I] or [E, I].
         b2: [E, O].
-        activation: "swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu" or "relu2".
+        activation: "swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu" or "relu2"; or SwiGLU with options,
+            such as gpt-oss's "swiglu(limit=7, alpha=1.702, shift=1, interleaved=1)".
         backend: "auto", "reference", "triton" or "cuda".
         max_routes: a bound on the filled slots, which then sizes the buffers in place of T·K. Should there
             be more, the last in order of expert and token are treated as empty.
@@ -112,28 +113,17 @@ def routed_experts(
         return apply(x, w1, w2, experts, weights, activation, backend, num_rows, x_scales, out_dtype, eps)
 
     x, w1, w2 = _prepared(x, w1, w2)
-    x_scales, weights = _contiguous(x_scales), _widened(weights, x)
+    x_scales, weights = contiguous(x_scales), _widened(weights, x)
     return with_weighed_inputs(run, x, experts, weights) if weigh_inputs else run(x, experts, weights)
 
 
 def _prepared(x: Tensor, w1: Weight, w2: Weight) -> tuple[Tensor, Weight, Weight]:
     """After autocast, and contiguous where kernels need that."""
     if w1.scales is None:
-        if (
-            w1.bias is None
-            and w2.bias is None
-            and x.dtype == w1.values.dtype == w2.values.dtype
-            and not under_autocast(x)
-        ):
-            return x, w1, w2
         x, up, down, b1, b2 = in_one_dtype(x, w1.values, w2.values, w1.bias, w2.bias)
         return x, Weight(up, b1), Weight(down, b2)
-    w1, w2 = (Weight(w.values, _contiguous(w.bias), _contiguous(w.scales), w.blocked) for w in (w1, w2))
+    w1, w2 = (Weight(w.values, contiguous(w.bias), contiguous(w.scales), w.blocked) for w in (w1, w2))
     return follow_autocast(x) if x.dtype in FLOATS else x, w1, w2
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 def _widened(weights: Tensor, x: Tensor) -> Tensor:

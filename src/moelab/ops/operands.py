@@ -33,7 +33,7 @@ def with_weighed_inputs(
 
 
 def under_autocast(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+    return torch._C._is_any_autocast_enabled() and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def follow_autocast(tensor: Tensor) -> Tensor:
@@ -42,18 +42,22 @@ def follow_autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
 def in_one_dtype(
     x: Tensor, w1: Tensor, w2: Tensor, b1: Tensor | None, b2: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """The same after autocast, when all must have the dtype of `x`. The biases become contiguous."""
     if under_autocast(x):
         x, w1, w2 = follow_autocast(x), follow_autocast(w1), follow_autocast(w2)
-    b1 = None if b1 is None else follow_autocast(b1).contiguous()
-    b2 = None if b2 is None else follow_autocast(b2).contiguous()
+        b1, b2 = (None if bias is None else follow_autocast(bias) for bias in (b1, b2))
+    dtype = x.dtype
     for name, tensor in (("w1", w1), ("w2", w2), ("b1", b1), ("b2", b2)):
-        if tensor is not None and tensor.dtype != x.dtype:
+        if tensor is not None and tensor.dtype != dtype:
             raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; cast one of them or use autocast")
-    return x, w1, w2, b1, b2
+    return x, w1, w2, contiguous(b1), contiguous(b2)
 
 
 def check_shapes(

@@ -6,6 +6,7 @@ such terms, so its mixed products are plain fp32 ones.
 """
 
 from functools import cache, reduce
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -94,9 +95,10 @@ def _grads_by_terms(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, fo
         (high, low, _), (w_high, w_low) = terms.chunk(3, 1), _split(weight, 2, dim=0).chunk(2)
         grads.append(_rounded_once(torch.cat([high, low, high], 1), torch.cat([w_high, w_high, w_low])))
     if for_weight:
-        length = x.shape[0] if narrow else _LONGEST_SUM
-        total = reduce(torch.add, map(_wide_product, terms.T.split(length, 1), x.split(length)))
-        grads.append(total.unflatten(0, (-1, num_experts)).sum(0).to(weight.dtype))
+        pieces = [(terms.T, x)] if narrow else zip(terms.T.split(_LONGEST_SUM, 1), x.split(_LONGEST_SUM), strict=True)
+        total = reduce(torch.add, starmap(_wide_product, pieces))
+        high, *low = total.split(num_experts)
+        grads.append(torch.add(high, reduce(torch.add, low), out=weight.new_empty(weight.shape)))
     return grads
 
 

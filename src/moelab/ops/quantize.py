@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_choice, check_number, check_tensor
-from moelab.kernels.activations import ACTIVATIONS
+from moelab.kernels.activations import find_activation
 from moelab.kernels.interface import Product
 from moelab.kernels.schemes import LARGEST, Scheme, count_blocks, weight_scale_shape
 from moelab.kernels.weight import Weight
@@ -41,7 +41,7 @@ def check_scales(given: dict[str, Tensor], x_scales: Tensor | None, w1: Weight, 
     """As `check_kinds`, for the `given` operands of `check_shapes` when the weights are 8-bit."""
     x, dtype, blocked = given["x"], w1.values.dtype, w1.blocked
     scales: dict[str, tuple[Any, list[int]]] = {
-        "w1_scales": (w1.scales, weight_scale_shape(w1.values.shape, blocked, ACTIVATIONS[activation].parts)),
+        "w1_scales": (w1.scales, weight_scale_shape(w1.values.shape, blocked, find_activation(activation).parts)),
         "w2_scales": (w2.scales, weight_scale_shape(w2.values.shape, blocked, 1)),
     }
     kinds = {"w1": tuple(LARGEST), "w2": (dtype,)}

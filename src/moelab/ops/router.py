@@ -12,7 +12,7 @@ from moelab.ops.select import choose_routing, takes_extension
 
 
 class Selection(NamedTuple):
-    """Which experts a token takes. `reference.router` explains the fields of this and of `Weighing`."""
+    """Which experts a token takes. `reference.router` explains the fields of this and of the next two."""
 
     top_k: int
     num_groups: int = 1
@@ -27,56 +27,79 @@ class Weighing(NamedTuple):
     scale: float = 1.0
 
 
-def _obstacle(values: Tensor, num_experts: int) -> str | None:
-    return routing.too_many(num_experts) or (None if values.dtype == torch.float32 else "it takes only float32 scores")
+class Balancing(NamedTuple):
+    counted: str = "chosen"
+    sequences: int = 1
 
 
-def fuses(logits: Tensor, bias: Tensor | None, selection: Selection, backend: str, step: str = "route") -> bool:
-    """Whether `route` is one launch."""
-    obstacle = _obstacle(logits, logits.shape[1])
-    if selection.group_k > 2:
-        obstacle = "it ranks a group by its best one or two"
+def _obstacle(dtype: torch.dtype, num_experts: int) -> str | None:
+    return routing.too_many(num_experts) or (None if dtype == torch.float32 else "it takes only float32 scores")
+
+
+def obstacle(
+    dtype: torch.dtype, device: torch.device, num_experts: int, bias: Tensor | None, selection: Selection
+) -> str | None:
+    """Why the extension cannot choose among such scores."""
     # A stage of the user's may pass a bias of its own, which torch would broadcast, promote or refuse.
-    if bias is not None and not (
-        bias.dtype == logits.dtype and bias.device == logits.device and bias.shape == logits.shape[1:]
-    ):
-        obstacle = "the bias must be float32 [E], on the device of the scores"
-    return takes_extension(step, backend, logits.device, obstacle)
+    if bias is not None and not (bias.dtype == dtype and bias.device == device and bias.shape == (num_experts,)):
+        return "the bias must be float32 [E], on the device of the scores"
+    return "it ranks a group by its best one or two" if selection.group_k > 2 else _obstacle(dtype, num_experts)
+
+
+def gate(
+    logits: Tensor, bias: Tensor, mask: Tensor | None, selection: Selection, weighing: Weighing, balancing: Balancing
+) -> tuple[Tensor, ...]:
+    """The extension's ids, weights, demand, balance loss and z-loss, differentiable in the `logits` [T, E]."""
+    if torch.is_grad_enabled() and logits.requires_grad:
+        return _Gate.apply(logits, bias, mask, selection, weighing, balancing)
+    return routing.gate(logits, bias, mask, *selection, *weighing, *balancing)[:-1]
+
+
+class _Gate(torch.autograd.Function):
+    """It keeps none of its results, so the caller may edit them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        bias: Tensor,
+        mask: Tensor | None,
+        selection: Selection,
+        weighing: Weighing,
+        balancing: Balancing,
+    ) -> tuple[Tensor, ...]:
+        experts, weights, demand, balance, z, notes = routing.gate(
+            logits, bias, mask, *selection, *weighing, *balancing
+        )
+        ctx.save_for_backward(logits, notes)
+        ctx.mark_non_differentiable(experts, demand)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        ctx.options = selection.top_k, *weighing, balancing.sequences
+        return experts, weights, demand, balance, z
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = grads[1], grads[3], grads[4]
+        watched = any(is_watched(grad) for grad in given if grad is not None)  # autograd can see through the twin
+        return (router if watched else routing).gate_grad(*given, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
 def route(
-    logits: Tensor, bias: Tensor | None, mask: Tensor | None, selection: Selection, weighing: Weighing, backend: str
+    values: Tensor, bias: Tensor | None, selection: Selection, weighing: Weighing, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """Ids and weights [T, K] for `logits` [T, E], differentiable in the logits."""
-    if not fuses(logits, bias, selection, backend):
-        return router.route(logits, bias, mask, *selection, *weighing)
-    if torch.is_grad_enabled() and logits.requires_grad:
-        experts, weights = _Route.apply(logits, bias, mask, selection, weighing)
-        return experts.clone(), weights.clone()  # the caller may edit them, and the backward pass reads them
-    return routing.route(logits, bias, mask, *selection, *weighing)
-
-
-class _Route(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, bias: Tensor | None, mask: Tensor | None, selection: Selection, weighing: Weighing
-    ) -> tuple[Tensor, Tensor]:
-        experts, weights = routing.route(logits, bias, mask, *selection, *weighing)
-        ctx.save_for_backward(logits, experts, weights)
-        ctx.mark_non_differentiable(experts)
-        ctx.weighing = weighing
-        return experts, weights
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor, d_weights: Tensor) -> tuple[Tensor | None, ...]:
-        kernels = router if is_watched(d_weights) else routing  # autograd can see through the twin
-        return kernels.route_grad(d_weights, *ctx.saved_tensors, *ctx.weighing), None, None, None, None
+    """Ids and weights [T, K] for `values` [T, E], without a gradient."""
+    found = obstacle(values.dtype, values.device, values.shape[1], bias, selection)
+    kernel = choose_routing(router.route, backend, values.device, found)
+    return kernel(values, bias, None, *selection, *weighing)
 
 
 def select(values: Tensor, bias: Tensor | None, selection: Selection, backend: str) -> Tensor:
     """The ids [T, K] of `route`, for `values` [T, E] that are scores already."""
     values = values.detach()
-    if fuses(values, bias, selection, backend, "select"):
+    if takes_extension(
+        "select", backend, values.device, obstacle(values.dtype, values.device, values.shape[1], bias, selection)
+    ):
         return routing.route(values, None if bias is None else bias.detach(), None, *selection, *Weighing())[0]
     return router.select(values if bias is None else values + bias, *selection[:4])
 
@@ -100,10 +123,10 @@ def swipe(
 
 
 def prices(gains: Tensor, shares: Tensor, rounds: int, backend: str) -> Tensor:
-    kernel = choose_routing(assignment.prices, backend, gains.device, _obstacle(gains, gains.shape[0]))
+    kernel = choose_routing(assignment.prices, backend, gains.device, _obstacle(gains.dtype, gains.shape[0]))
     return kernel(gains, shares, rounds)
 
 
 def auction(gains: Tensor, real: Tensor, limit: Tensor, rounds: int, backend: str) -> Tensor:
-    kernel = choose_routing(assignment.auction, backend, gains.device, _obstacle(gains, gains.shape[1]))
+    kernel = choose_routing(assignment.auction, backend, gains.device, _obstacle(gains.dtype, gains.shape[1]))
     return kernel(gains, real, limit, rounds)

@@ -17,14 +17,12 @@ def offer(product: Product) -> Kernels[BlockedPlan, str]:
     num_experts, width, depth = product.shape
     tile = tiles.choose(product)
     wide = tiles.Tile(False, tile.schedule)
-    early = "it rounds a sum before it could add the bias" if product.biased else None
-    by_row = None if product.strides[1] == 1 else "it takes no transposed w2"
     return Kernels(
         routing.too_many(num_experts) or routing.make_plan,
         "it has no such kernel",
-        _product_obstacle(product, product.activation.parts) or early or partial(gemm.matmul, product, tile=tile),
+        _product_obstacle(product, product.activation.parts) or partial(gemm.matmul, product, tile=tile),
         _rows_obstacle(product, width) or gemm.combine,
-        _product_obstacle(product) or by_row or partial(gemm.activation_grad, product, tile=wide),
+        _product_obstacle(product) or partial(gemm.activation_grad, product, tile=wide),
         _rows_obstacle(product, width, depth) or gemm.weight_grad,
     )
 
@@ -33,13 +31,13 @@ def offer_decode(up: Product, down: Product, num_tokens: int) -> partial[Tensor]
     method = tiles.decoding_method(num_tokens, up.num_rows // num_tokens, up.shape[0])
     if obstacle := _product_obstacle(up) or _product_obstacle(down):
         return obstacle
-    if any(each.strides != (each.shape[1] * each.shape[2], each.shape[2], 1) for each in (up, down)):
-        return "it takes only contiguous weights"
-    if up.scheme and (up.biased or down.biased):
-        return "in 8 bits it takes no bias"
     if method is None:
         return "so many routes are worth a plan"
-    return partial(gemm.decode if method == "by route" and not up.scheme else gemm.stream, up)
+    by_route = method == "by route" and not up.scheme
+    for (_, width, depth), strides in ((each.shape, each.strides) for each in (up, down)):
+        if strides not in [(width * depth, depth, 1), *[(width * depth, 1, width)] * by_route]:
+            return "it takes contiguous weights, and transposed ones only for the fewest routes"
+    return partial(gemm.decode if by_route else gemm.stream, up)
 
 
 def _rows_obstacle(product: Product, *widths: int) -> str | None:
@@ -54,8 +52,8 @@ def _product_obstacle(product: Product, parts: int = 1) -> str | None:
     (_, width, depth), (by_expert, by_row, by_column), scheme = product.shape, product.strides, product.scheme
     if obstacle := _rows_obstacle(product, width // parts, depth):
         return obstacle
-    if product.activation.function not in gemm.FUNCTIONS:
-        return f"it has no {product.activation.function}"
+    if scheme and product.biased:
+        return "in 8 bits it takes no bias"
     if scheme and (scheme not in _SCHEMES or product.dtype != torch.bfloat16):
         return "in 8 bits it takes int8 and e4m3 with a scale for each row, and gives bfloat16"
     if by_column != 1 and (scheme or by_row != 1):

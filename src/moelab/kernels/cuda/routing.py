@@ -12,7 +12,9 @@ from moelab.routing import Topology
 
 _LIBRARY = torch.library.Library("moelab", "FRAGMENT")
 _SIX = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+_SELECTION = "int top_k, int num_groups, int top_groups, int group_k, bool by_logit"
 _WEIGHING = "str score, bool renormalize, float scale"
+_ROUTE = f"Tensor logits, Tensor? bias, Tensor? mask, {_SELECTION}, {_WEIGHING}"
 Operator = Callable[..., Any]
 
 
@@ -70,29 +72,34 @@ def topology(ends: Tensor, block: int, height: int, width: int) -> tuple[Tensor,
 @_operator(plan.blocked_plan, f"(Tensor experts, SymInt num_experts, SymInt num_rows, int height) -> {_SIX}")
 def blocked_plan(experts: Tensor, num_experts: int, num_rows: int, height: int) -> tuple[Tensor, ...]:
     bound = min(num_rows, num_rows // height + num_experts)
-    shapes = (num_rows,), (num_rows,), experts.shape, (num_experts + 1,), (bound, 3), (1,)
+    shapes = (num_rows,), (num_rows,), experts.shape, (num_experts + 1,), (bound, 3), (3,)
     return tuple(_ints(experts, *shape) for shape in shapes)
 
 
 def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> BlockedPlan:
-    height = block_height(num_rows, num_experts)
-    routes, tokens, rows, offsets, blocks, num_blocks = blocked_plan(experts, num_experts, num_rows, height)
-    return BlockedPlan(routes, tokens, rows, offsets, blocks, num_blocks, height)
+    return BlockedPlan(*blocked_plan(experts, num_experts, num_rows, block_height(num_rows, num_experts)))
 
 
-@_operator(
-    router.route,
-    "(Tensor logits, Tensor? bias, Tensor? mask, int top_k, int num_groups, int top_groups, int group_k, "
-    f"bool by_logit, {_WEIGHING}) -> (Tensor, Tensor)",
-)
+@_operator(router.route, f"({_ROUTE}) -> (Tensor, Tensor)")
 def route(logits: Tensor, bias: Tensor | None, mask: Tensor | None, top_k: int, *rest: Any) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape[0], top_k, dtype=torch.int64), logits.new_empty(logits.shape[0], top_k)
 
 
+@_operator(router.gate, f"({_ROUTE}, str counted, SymInt sequences) -> {_SIX}")
+def gate(logits: Tensor, bias: Tensor | None, mask: Tensor | None, top_k: int, *rest: Any) -> tuple[Tensor, ...]:
+    (num_tokens, num_experts), new = logits.shape, logits.new_empty
+    routes = new(num_tokens, top_k, dtype=torch.int64), new(num_tokens, top_k), new(num_experts, dtype=torch.int64)
+    return *routes, new(()), new(()), new(num_tokens * top_k + rest[-1] * num_experts + 2)
+
+
 @_operator(
-    router.route_grad, f"(Tensor d_weights, Tensor logits, Tensor experts, Tensor weights, {_WEIGHING}) -> Tensor"
+    router.gate_grad,
+    "(Tensor? d_weights, Tensor? d_balance, Tensor? d_z, Tensor logits, Tensor notes, "
+    f"int top_k, {_WEIGHING}, SymInt sequences) -> Tensor",
 )
-def route_grad(d_weights: Tensor, logits: Tensor, *rest: Any) -> Tensor:
+def gate_grad(
+    d_weights: Tensor | None, d_balance: Tensor | None, d_z: Tensor | None, logits: Tensor, *rest: Any
+) -> Tensor:
     return logits.new_empty(logits.shape)
 
 

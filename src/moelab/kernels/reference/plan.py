@@ -20,10 +20,10 @@ def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> Plan:
 
 
 def blocked_plan(experts: Tensor, num_experts: int, num_rows: int, height: int) -> tuple[Tensor, ...]:
-    """The tensors of `make_plan`, then the `blocks` and `num_blocks` of a `BlockedPlan`. Spare blocks are zero."""
+    """The tensors of `make_plan`, then the `blocks` and `counters` of a `BlockedPlan`. Spare blocks are zero."""
     plan = make_plan(experts, num_experts, num_rows)
     ends = plan.offsets.tolist()
     blocks = [[e, first, ends[e + 1]] for e in range(num_experts) for first in range(ends[e], ends[e + 1], height)]
     spare = [[0, 0, 0]] * (min(num_rows, num_rows // height + num_experts) - len(blocks))
-    listed = plan.offsets.new_tensor(blocks + spare).view(-1, 3), plan.offsets.new_tensor([len(blocks)])
+    listed = plan.offsets.new_tensor(blocks + spare).view(-1, 3), plan.offsets.new_tensor([len(blocks), 0, 0])
     return plan.routes, plan.tokens, plan.rows, plan.offsets, *listed

@@ -1,14 +1,35 @@
 """The activations of `moelab.kernels.activations`, for use in epilogues."""
 
+from functools import cache
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from moelab.kernels.activations import Activation
+
+
+@cache
+def constant(activation: Activation) -> tuple[tl.constexpr, ...]:
+    """The `ACTIVATION` of `activate` and `shifted`."""
+    return tuple(map(tl.constexpr, (activation.function, activation.alpha, activation.limit, activation.shift)))
+
 
 @triton.jit
-def activate(z: tl.tensor, FUNCTION: tl.constexpr) -> "Any":
+def shifted(up: tl.tensor, ACTIVATION: "Any") -> "Any":
+    """The factor that the up values give, and its derivative."""
+    slope = tl.full(up.shape, 1.0, tl.float32)
+    if ACTIVATION[0] == "clamped_silu":
+        LIMIT: tl.constexpr = ACTIVATION[2]
+        slope = tl.where(tl.abs(up) > LIMIT, 0.0, slope)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + ACTIVATION[3]
+    return up, slope
+
+
+@triton.jit
+def activate(z: tl.tensor, ACTIVATION: "Any") -> "Any":
     """f(z) and f'(z). A NaN stays a NaN."""
+    FUNCTION: tl.constexpr = ACTIVATION[0]
     if FUNCTION == "identity":
         value = z
         slope = tl.full(z.shape, 1.0, tl.float32)
@@ -16,6 +37,11 @@ def activate(z: tl.tensor, FUNCTION: tl.constexpr) -> "Any":
         sigmoid = tl.sigmoid(z)
         value = z * sigmoid
         slope = sigmoid + value * (1 - sigmoid)
+    elif FUNCTION == "clamped_silu":
+        cut = tl.where(z > ACTIVATION[2], ACTIVATION[2], z)
+        sigmoid = tl.sigmoid(cut * ACTIVATION[1])
+        value = cut * sigmoid
+        slope = tl.where(z > ACTIVATION[2], 0.0, sigmoid + value * ACTIVATION[1] * (1 - sigmoid))
     elif FUNCTION == "gelu":
         cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
         value = z * cdf

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moelab.kernels.activations import Activation
 from moelab.kernels.interface import BlockedPlan, Product
-from moelab.kernels.triton.activations import activate
+from moelab.kernels.triton.activations import activate, constant, shifted
 from moelab.kernels.triton.operands import (
     Operand,
     add_bias,
@@ -92,8 +92,9 @@ def _matmul_kernel(
     width: int,
     depth: int,
     TILE: "Tile",
-    FUNCTION: tl.constexpr,
+    ACTIVATION: "Any",
     PARTS: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> None:
     COUNT: tl.constexpr = TILE.columns // PARTS // TILE.slice
     down, across = tl.load(num_blocks), tl.cdiv(width, TILE.columns // PARTS)
@@ -107,12 +108,16 @@ def _matmul_kernel(
             gate = add_bias(pieces[i], bias, PARTS * expert, at, width)
             if pre_gate is not None:
                 store_rows(pre_gate, first, stop, at, gate)
-            value, _ = activate(gate, FUNCTION)
-            if PARTS == 2:
+            if PAIRED:
+                gate, up = gate.reshape(TILE.rows, TILE.slice // 2, 2).split()
+                at //= 2
+            elif PARTS == 2:
                 up = add_bias(pieces[COUNT + i], bias, 2 * expert + 1, at, width)
                 if pre_up is not None:
                     store_rows(pre_up, first, stop, at, up)
-                value *= up
+            value, _ = activate(gate, ACTIVATION)
+            if PAIRED or PARTS == 2:
+                value *= shifted(up, ACTIVATION)[0]
             store_rows(out, first, stop, at, value)
 
 
@@ -134,7 +139,8 @@ def _activation_grad_kernel(
     width: int,
     depth: int,
     TILE: "Tile",
-    FUNCTION: tl.constexpr,
+    ACTIVATION: "Any",
+    PAIRED: tl.constexpr,
 ) -> None:
     down, across = tl.load(num_blocks), tl.cdiv(width, TILE.columns)
     for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=TILE.flatten):
@@ -146,14 +152,25 @@ def _activation_grad_kernel(
         for i in tl.static_range(len(pieces)):
             at = column + i * TILE.slice
             grad = pieces[i] * scale
-            gate = load_rows(pre_gate, first, stop, at, TILE.rows, TILE.slice).to(tl.float32)
-            value, slope = activate(gate, FUNCTION)
+            if PAIRED:
+                pairs = load_rows(pre_gate, first, stop, 2 * at, TILE.rows, 2 * TILE.slice).to(tl.float32)
+                gate, up = pairs.reshape(TILE.rows, TILE.slice, 2).split()
+            else:
+                gate = load_rows(pre_gate, first, stop, at, TILE.rows, TILE.slice).to(tl.float32)
+            value, slope = activate(gate, ACTIVATION)
             if pre_up is not None:
                 up = load_rows(pre_up, first, stop, at, TILE.rows, TILE.slice).to(tl.float32)
-                store_rows(d_up, first, stop, at, grad * value)
+            if PAIRED or pre_up is not None:
+                up, up_slope = shifted(up, ACTIVATION)
+                to_up = grad * value * up_slope
+                if not PAIRED:
+                    store_rows(d_up, first, stop, at, to_up)
                 value *= up
                 slope *= up
-            store_rows(d_gate, first, stop, at, grad * slope)
+            if PAIRED:
+                store_rows(d_gate, first, stop, 2 * at, tl.interleave(grad * slope, to_up))
+            else:
+                store_rows(d_gate, first, stop, at, grad * slope)
             if weighted is not None:
                 store_rows(weighted, first, stop, at, value * scale)
             dot += tl.sum(pieces[i] * value, 1)
@@ -166,17 +183,21 @@ def _launch(kernel: Any, tile: Tile, plan: BlockedPlan, weight: Tensor, *operand
     _, columns, depth = weight.shape
     parts = constants.get("PARTS", 1)
     grid = tile.grid(plan.blocks.shape[0] * -(-columns // tile.columns), weight.device)
-    kernel[grid](*operands, plan.blocks, plan.num_blocks, columns // parts, depth, **constants, **tile.options)
+    kernel[grid](*operands, plan.blocks, plan.counters, columns // parts, depth, **constants, **tile.options)
 
 
-def _sliced(matrix: Tensor | None, tile: Tile) -> Operand:
-    return row_operand(matrix, tile, tile.rows, tile.slice)
+def _sliced(matrix: Tensor | None, tile: Tile, width: int | None = None) -> Operand:
+    return row_operand(matrix, tile, tile.rows, width or tile.slice)
 
 
-def _sliced_parts(pre: Tensor | None, tile: Tile, activation: Activation) -> tuple[Operand, Operand]:
-    """The gate and up halves apart, so that a tile over the gate's edge cannot reach into the other."""
-    gate, up = pre.chunk(2, dim=1) if pre is not None and activation.gated else (pre, None)
-    return _sliced(gate, tile), _sliced(up, tile)
+def _sliced_parts(
+    pre: Tensor | None, tile: Tile, activation: Activation, width: int | None = None
+) -> tuple[Operand, Operand]:
+    """Halves go apart, so that a tile over the gate's edge cannot reach into the other. Pairs stay whole."""
+    gate, up = (
+        pre.chunk(2, dim=1) if pre is not None and activation.gated and not activation.interleaved else (pre, None)
+    )
+    return _sliced(gate, tile, width), _sliced(up, tile)
 
 
 def matmul(
@@ -190,12 +211,14 @@ def matmul(
     tile: Tile,
 ) -> tuple[Tensor, Tensor | None]:
     activation, width = product.activation, product.shape[1]
+    halves = 1 if activation.interleaved else activation.parts
     out = source.values.new_empty(product.num_rows, width // activation.parts, dtype=product.dtype)
     pre = out.new_empty(product.num_rows, width) if keep else None
     rows = token_operand(source.values) if gather else row_operand(source.values, tile, tile.rows, tile.depth)
-    factors = rows, plan.tokens if gather else None, weight_operand(weight.values, tile, activation.parts)
-    finish = scale_operand(source, weight, out), weight.bias, _sliced(out, tile), *_sliced_parts(pre, tile, activation)
-    constants = {"FUNCTION": activation.function, "PARTS": activation.parts}
+    factors = rows, plan.tokens if gather else None, weight_operand(weight.values, tile, halves)
+    outputs = _sliced(out, tile, tile.slice * halves // activation.parts), *_sliced_parts(pre, tile, activation)
+    finish = scale_operand(source, weight, out), weight.bias, *outputs
+    constants = {"ACTIVATION": constant(activation), "PARTS": halves, "PAIRED": activation.interleaved}
     _launch(_matmul_kernel, tile, plan, weight.values, *factors, *finish, **constants)
     return out, pre
 
@@ -203,12 +226,13 @@ def matmul(
 def activation_grad(
     product: Product, dy: Tensor, w2: Tensor, pre: Tensor, weights: Tensor, plan: BlockedPlan, *, keep: bool, tile: Tile
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    activation = product.activation
+    activation, width = product.activation, tile.slice * (1 + product.activation.interleaved)
     d_pre = torch.empty_like(pre)
     dots = weights.new_zeros(*weights.shape, triton.cdiv(w2.shape[2], tile.columns))
     weighted = pre.new_empty(len(pre), w2.shape[2]) if keep else None
     factors = token_operand(dy), plan.tokens, weight_operand(w2.mT, tile)
-    kept = *_sliced_parts(pre, tile, activation), weights, plan.routes
-    outputs = *_sliced_parts(d_pre, tile, activation), dots, _sliced(weighted, tile)
-    _launch(_activation_grad_kernel, tile, plan, w2.mT, *factors, *kept, *outputs, FUNCTION=activation.function)
+    kept = *_sliced_parts(pre, tile, activation, width), weights, plan.routes
+    outputs = *_sliced_parts(d_pre, tile, activation, width), dots, _sliced(weighted, tile)
+    constants = {"ACTIVATION": constant(activation), "PAIRED": activation.interleaved}
+    _launch(_activation_grad_kernel, tile, plan, w2.mT, *factors, *kept, *outputs, **constants)
     return d_pre, dots.sum(-1), weighted

@@ -88,7 +88,7 @@ def _schedule_kernel(
     ends: tl.tensor,
     offsets: tl.tensor,
     blocks: tl.tensor,
-    num_blocks: tl.tensor,
+    counters: tl.tensor,
     num_chunks: int,
     num_rows: int,
     num_experts: int,
@@ -102,7 +102,8 @@ def _schedule_kernel(
     stop = tl.minimum(tl.load(last + num_chunks, expert < num_experts, other=0), num_rows)
     if tl.program_id(0) == 0:
         tl.store(offsets + expert, start, expert <= num_experts)
-    list_blocks(start, tl.where(expert < num_experts, stop, start), height, blocks, num_blocks, BLOCKS)
+        tl.store(counters + 1 + tl.arange(0, 2), 0)
+    list_blocks(start, tl.where(expert < num_experts, stop, start), height, blocks, counters, BLOCKS)
 
 
 def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> BlockedPlan:
@@ -121,8 +122,7 @@ def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> BlockedPlan:
         rows=empty(*experts.shape),
         offsets=empty(num_experts + 1),
         blocks=empty(bound, 3),
-        num_blocks=empty(1),
-        height=height,
+        counters=empty(3),
     )
     counts = empty((num_experts + 1) * chunks)
     _count_kernel[(chunks,)](experts, counts, num_routes, num_experts, _CHUNK, bins)
@@ -131,6 +131,6 @@ def make_plan(experts: Tensor, num_experts: int, num_rows: int) -> BlockedPlan:
         experts, ends, plan.routes, plan.tokens, plan.rows, num_routes, num_rows, num_experts, top_k, _CHUNK
     )
     _schedule_kernel[(triton.cdiv(bound, _BLOCKS),)](
-        ends, plan.offsets, plan.blocks, plan.num_blocks, chunks, num_rows, num_experts, height, _BLOCKS, bins
+        ends, plan.offsets, plan.blocks, plan.counters, chunks, num_rows, num_experts, height, _BLOCKS, bins
     )
     return plan

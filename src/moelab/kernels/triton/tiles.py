@@ -104,7 +104,9 @@ def choose(kernel: str, product: Product) -> Tile:
         return TABLE_8BIT[entry if suits and entry in TABLE_8BIT else portable][name, kernel]
     if product.dtype == torch.float32:
         return TABLE["fp32", height][kernel]._replace(precision="tf32" if product.tf32 else "ieee")
-    return TABLE[entry if suits and entry in TABLE else portable][kernel]
+    tile = TABLE[entry if suits and entry in TABLE else portable][kernel]
+    paired = kernel == "activation_grad" and product.activation.interleaved  # its slices of `pre` are twice as wide
+    return tile._replace(slice=tile.slice // 2) if paired else tile
 
 
 def _suits_tma(kernel: str, product: Product) -> bool:

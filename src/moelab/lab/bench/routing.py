@@ -48,19 +48,19 @@ def _plain_torch(logits: Tensor, bias: Tensor) -> Routed:
 
 
 def _contenders(bias: Tensor) -> dict[str, Callable[[Tensor], Routed]]:
-    def make_plan(backend: str) -> Callable[[Tensor, int, int], Plan]:
-        return choose_plan(backend, bias.device, NUM_EXPERTS, TOP_K)
+    def plan(backend: str, experts: Tensor) -> Plan:
+        return choose_plan(backend, bias.device, NUM_EXPERTS, experts.numel())(experts, NUM_EXPERTS, experts.numel())
 
-    def kernels(plan: Callable[..., Plan], logits: Tensor) -> Routed:
-        experts, weights = router.route(logits, bias, None, _SELECTION, _WEIGHING, "auto")
-        return weights, plan(experts, NUM_EXPERTS, experts.numel())
+    def kernels(logits: Tensor) -> Routed:
+        experts, weights = router.route(logits, bias, _SELECTION, _WEIGHING, "auto")
+        return weights, plan("auto", experts)
 
-    def whole(gate: gates.Gate, plan: Callable[..., Plan], logits: Tensor) -> Routed:
+    def whole(gate: gates.Gate, logits: Tensor) -> Routed:
         routing = gate.route(logits)
-        return routing.weights, plan(routing.experts, NUM_EXPERTS, routing.experts.numel())
+        return routing.weights, plan(gate.backend, routing.experts)
 
     found: dict[str, Callable[[Tensor], Routed]] = {
-        "moelab": partial(kernels, make_plan("auto")),
+        "moelab": kernels,
         "plain torch": partial(_plain_torch, bias=bias),
     }
     backends = {"whole gate": "auto"}
@@ -69,7 +69,7 @@ def _contenders(bias: Tensor) -> dict[str, Callable[[Tensor], Routed]]:
     for name, backend in backends.items():
         gate = gates.create("deepseek_v3", 1, NUM_EXPERTS, backend=backend).to(bias.device)
         gate.balance_bias.copy_(bias)
-        found[name] = partial(whole, gate, make_plan(backend))
+        found[name] = partial(whole, gate)
     return found
 
 

@@ -2,13 +2,10 @@
 
 from torch import Tensor
 
-from moelab.kernels.activations import ACTIVATIONS, Activation, find_activation
+from moelab.kernels.activations import Activation, find_activation
 from moelab.ops.operands import check_kinds, check_shapes, in_one_dtype
 from moelab.ops.sparse.placement import gather, place, scatter
 from moelab.ops.sparse.products import Layout, dsd, sdd
-
-# Built here, since torch 2.11 cannot trace a call of a frozen dataclass that the traced code has made.
-_UNGATED = {entry.function: Activation(entry.function, gated=False) for entry in ACTIVATIONS.values()}
 
 
 def sparse_moe(
@@ -42,5 +39,4 @@ def _up_project(rows: Tensor, w1: Tensor, b1: Tensor | None, layout: Layout, act
         return activation(sdd(rows, w1.mT, layout, bias=b1))
     # The gate and up halves get a product each, so that their blocks line up whatever I is.
     (w_gate, w_up), (b_gate, b_up) = w1.chunk(2, 1), (None, None) if b1 is None else b1.chunk(2, 1)
-    opening = _UNGATED[activation.function](sdd(rows, w_gate.mT, layout, bias=b_gate))
-    return opening * sdd(rows, w_up.mT, layout, bias=b_up)
+    return activation.gating(sdd(rows, w_gate.mT, layout, bias=b_gate), sdd(rows, w_up.mT, layout, bias=b_up))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moelab.ops.backends import running_on
 from moelab.ops.ids import checked_ids
-from moelab.ops.operands import check_routes
+from moelab.ops.operands import check_routes, contiguous
 from moelab.ops.select import choose_plan, choose_sparse
 
 
@@ -47,17 +47,13 @@ def _(
     return order.new_empty(num_rows), order.new_empty(num_routes)
 
 
-def _contiguous(weights: Tensor | None) -> Tensor | None:
-    return None if weights is None else weights.contiguous()
-
-
 @torch.library.custom_op("moelab::gather", mutates_args=())
 def gather(x: Tensor, weights: Tensor | None, routes: Tensor, rows: Tensor, backend: str) -> Tensor:
     kernel = choose_sparse("gather", backend, x)
     if min(x.numel(), routes.numel(), rows.numel()) == 0:
         return x.new_zeros(len(routes), x.shape[1])
     with running_on(x.device):
-        return kernel(x.contiguous(), _contiguous(weights), routes, rows.shape[1])
+        return kernel(x.contiguous(), contiguous(weights), routes, rows.shape[1])
 
 
 @gather.register_fake
@@ -71,7 +67,7 @@ def scatter(source: Tensor, weights: Tensor | None, routes: Tensor, rows: Tensor
     if min(source.numel(), rows.numel()) == 0:
         return source.new_zeros(len(rows), source.shape[1])
     with running_on(source.device):
-        return kernel(source.contiguous(), _contiguous(weights), rows)
+        return kernel(source.contiguous(), contiguous(weights), rows)
 
 
 @scatter.register_fake
