@@ -128,7 +128,7 @@ def _loop(
         if watch:
             with stepper.uncompiled():
                 watch(step, stepper.model)
-        if saving and (step in saving.steps or stepper.share(time.perf_counter() - saved_at)[0] >= saving.seconds):
+        if saving and (step in saving.steps or stepper.is_past(saved_at + saving.seconds, step)):
             _check_finite(sum(stepper.share(_largest_weight(stepper.model))), step)
             checkpoints.save(saving.path, run, step, stepper)
             timed_step, timed_at, saved_at = step, time.perf_counter(), time.perf_counter()

@@ -5,6 +5,7 @@ each block and the head are compiled, which fuses those passes, and the whole st
 """
 
 import math
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -161,6 +162,10 @@ class Stepper:
 
     def _clip(self, limit: float) -> None:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+
+    def is_past(self, moment: float, step: int) -> bool:
+        """Whether `time.perf_counter` has reached `moment`, after `step`. All ranks give one answer."""
+        return time.perf_counter() >= moment
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's `value`."""

@@ -5,6 +5,7 @@ them along its first, and everything else over all ranks. Each rank takes its pa
 """
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -28,6 +29,8 @@ from moelab.lab.train.step import Observed, Stepper
 from moelab.parallel.exchange import gather_objects
 from moelab.parallel.experts import part_like
 from moelab.routing import Routing
+
+_MOST_UNASKED = 32  # steps, in case they slow down
 
 
 @contextmanager
@@ -57,6 +60,7 @@ class TeamStepper(Stepper):
             raise ValueError(f"expert_ranks={expert_ranks} does not divide the {self.size} processes")
         if (sequences := config.batch // config.accumulation) < self.size:
             raise ValueError(f"a micro-batch of {sequences} sequences is too small for {self.size} processes")
+        self._last_question, self._next_question = (0.0, 0), 0.0
         super().__init__(config, corpus, device)
 
     def _build(self, vocab_size: int) -> LanguageModel:
@@ -89,6 +93,15 @@ class TeamStepper(Stepper):
 
     def _clip(self, limit: float) -> None:
         parallel.clip_grad_norm_(self.model.parameters(), limit)
+
+    def is_past(self, moment: float, step: int) -> bool:
+        """By the first rank's clock. Asking makes all ranks wait, so they then let half the time that is left go by."""
+        if step < self._next_question:
+            return False
+        now, (asked_at, asked_step) = time.perf_counter(), self._last_question
+        steps_left = self.share((moment - now) / (now - asked_at) * (step - asked_step))[0]
+        self._last_question, self._next_question = (now, step), step + min(steps_left / 2, _MOST_UNASKED)
+        return steps_left <= 0
 
     def share(self, value: Any) -> list[Any]:
         return gather_objects(value, None)
