@@ -17,13 +17,17 @@ from moelab.lab.bench import (
     growth_rows,
     layer,
     layer_rows,
+    match_rows,
+    matches,
     outlier_rows,
     timing,
     whole_layer,
     whole_layer_rows,
 )
 from moelab.lab.bench.contenders import Contender, ceiling_factors, grouped_mm, loop
-from moelab.lab.study import tables
+from moelab.lab.study import standings, tables
+from moelab.layers.experts import FeedForward
+from moelab.layers.moe import MoE
 
 LARGE = Case("tiny", 64, 64, 32, 4, 2, large=True, seconds=0.001)
 SMALL = Case("tiny", 2, 64, 32, 4, 2, large=False, seconds=0.001)
@@ -142,6 +146,30 @@ def test_the_whole_layer_is_checked_too(monkeypatch):
     monkeypatch.setattr(whole_layer, "_results", lambda *arguments: [1.01 * each for each in right(*arguments)])
     with pytest.raises(ArithmeticError, match="MoE layer on tiny is wrong"):
         benchmark([LARGE], whole_layer_rows, progress=False)
+
+
+def test_whole_layers_meet_their_baselines(device):
+    record = benchmark(matches("smoke"), match_rows, device=device, progress=False)
+    rows = standings.matched(record).query("mode == 'eager'")
+    ratios = rows.groupby(["shape", "pass"], sort=False)["over_baseline"]
+    assert ratios.size().tolist() == [2, 2, 3, 3, 3]
+    assert ratios.first().tolist() == [1] * 5
+    assert rows["launches"].gt(1).sum() == (11 if device.type == "cuda" else 0)
+
+
+@pytest.mark.parametrize("kind", [MoE, FeedForward])
+def test_each_side_of_a_match_is_checked(kind, monkeypatch):
+    forward = kind.forward
+
+    def wrong(module, x, **replay):
+        """Only the first call, which is the exact one, is right."""
+        calls.append(x)
+        return forward(module, x * (1 if len(calls) == 1 else 1.01), **replay)
+
+    calls = []
+    monkeypatch.setattr(kind, "forward", wrong)
+    with pytest.raises(ArithmeticError, match="on deepseek_v3 is wrong"):
+        benchmark(matches("smoke")[:1], match_rows, progress=False)
 
 
 def test_batches_grow_tenfold_while_chunks_stay(device):

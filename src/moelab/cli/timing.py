@@ -9,7 +9,17 @@ import typer
 
 from moelab.checks import check_count
 from moelab.cli.common import Device, Profile, TextField, Tokenizer
-from moelab.lab.bench import SHAPES, benchmark, cases, layer_rows, routing_cases, routing_rows, warm_up
+from moelab.lab.bench import (
+    SHAPES,
+    benchmark,
+    cases,
+    layer_rows,
+    match_rows,
+    matches,
+    routing_cases,
+    routing_rows,
+    warm_up,
+)
 from moelab.lab.bench.recorded import find_load
 from moelab.lab.bench.roster import SPELLINGS
 from moelab.lab.devices import find_device
@@ -22,6 +32,7 @@ def bench(
     shape: Annotated[list[str] | None, typer.Option(help=f"{', '.join(SHAPES)}. May be repeated.")] = None,
     tokens: Annotated[list[int] | None, typer.Option(help="Batch size. May be repeated.")] = None,
     routing: Annotated[bool, typer.Option("--routing", help="Time the steps from logits to a plan instead.")] = False,
+    layers: Annotated[bool, typer.Option("--layers", help="Time only the whole layers.")] = False,
     profile: Profile = "auto",
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="JSON file for every measurement.", dir_okay=False)] = None,
@@ -44,13 +55,16 @@ def bench(
         int | None, typer.Option(help="Processes that compile beforehand. Default: as many as fit.")
     ] = None,
 ) -> None:
-    """Check and time fused_moe beside torch's own ways of computing it, and the peers that are installed."""
+    """Check and time whole layers beside dense ones, and fused_moe beside torch's ways and the installed peers."""
     from moelab.lab.study import standings, tables
 
     chosen = find_profile(profile)
-    if routing and (
-        given := [name for name, value in (("shape", shape), ("contender", contender), ("load", load)) if value]
-    ):
+    given = [name for name, value in (("shape", shape), ("contender", contender), ("load", load)) if value]
+    if layers and (given or tokens or routing):
+        raise ValueError(
+            f"--layers has its own cases, so it takes no --{[*given, 'tokens' if tokens else 'routing'][0]}"
+        )
+    if routing and given:
         raise ValueError(f"--routing times DeepSeek-V3's gate alone, so it takes no --{given[0]}")
     if jobs is not None:
         check_count("jobs", jobs)
@@ -58,12 +72,16 @@ def bench(
     if tokens:  # a kibibyte each is less than any case takes
         require_memory(f"a batch of {max(tokens)} tokens", 1024 * max(tokens), target)
     with sole_writer(out) if out else nullcontext():
+        whole = None
+        if not (given or tokens or routing):
+            whole = record = benchmark(matches(chosen.size), match_rows, device=target, folder=cache)
         if routing:
             record = benchmark(routing_cases(chosen.size, tokens), routing_rows, device=target, folder=cache)
-        else:
+        elif not layers:
             loads = [find_load(text, target, corpus, text_field, tokenizer) for text in load or ["balanced"]]
             todo = cases(chosen.size, shape, tokens, contenders=contender, loads=loads)
             record = benchmark(todo, layer_rows, device=target, folder=cache, prepare=partial(warm_up, jobs=jobs))
+            record |= {"layers": whole["rows"]} if whole else {}
         if out:
             save_json("benchmark", record, out)
     print(
@@ -71,6 +89,10 @@ def bench(
             chosen.name, **record["environment"]
         )
     )
+    if whole:
+        print(tables.show(standings.matches(whole), 3).to_string(), *tables.skipped(whole), sep="\n", end="\n\n")
+    if layers:
+        return
     table = tables.routing_times(record) / 1e3 if routing else tables.timings(record)
     print(table.to_string(float_format="{:.3f}".format, na_rep="-"))
     if not routing and len(ratios := standings.over_baseline(record)):

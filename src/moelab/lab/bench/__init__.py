@@ -6,6 +6,7 @@ from moelab.lab.bench.growth import growth_cases, growth_rows
 from moelab.lab.bench.layer import layer_rows
 from moelab.lab.bench.limits import LIMITS, limit_rows
 from moelab.lab.bench.loads import BALANCED, SKEWED, Load
+from moelab.lab.bench.match import match_rows, matches
 from moelab.lab.bench.records import benchmark
 from moelab.lab.bench.routing import routing_cases, routing_rows
 from moelab.lab.bench.warm_up import warm_up
@@ -26,6 +27,8 @@ __all__ = [
     "growth_rows",
     "layer_rows",
     "limit_rows",
+    "match_rows",
+    "matches",
     "outlier_rows",
     "routing_cases",
     "routing_rows",

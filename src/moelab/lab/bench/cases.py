@@ -62,6 +62,7 @@ class Case:
     liger: str | None = None
     sonicmoe: str | None = None
     triton_kernels: str | None = None
+    vllm: str | None = None
     contenders: tuple[str, ...] = tuple(ROSTER)
     loads: tuple[Load, ...] = (BALANCED,)
     also_eager: bool = True  # where a graph can capture the call

@@ -22,6 +22,7 @@ ROSTER = {
     COMPILED: Entrant(),
     "SonicMoE": Entrant(peer="sonicmoe", large_only=True),
     "triton_kernels": Entrant(trains=False, peer="triton_kernels"),
+    "vLLM": Entrant(trains=False, peer="vllm"),
     "lmdeploy": Entrant(trains=False, peer="lmdeploy"),
     "Liger": Entrant(peer="liger"),
     **{f"{OWN} {scheme}": Entrant(trains=False, scheme=scheme) for scheme in SCHEMES},

@@ -1,5 +1,6 @@
 """Clocks and memory gauges."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -47,6 +48,18 @@ def captured(call: Call) -> tuple[Call, Any]:
     with torch.cuda.graph(graph):
         result = call()
     return partial(_replay, graph, call), result
+
+
+def count_launches(call: Call) -> int:
+    """The kernels, fills and copies of `call`, which has run before. A profiler would slow all later launches."""
+    graph, count = torch.cuda.CUDAGraph(keep_graph=True), ctypes.c_size_t()
+    with torch.cuda.graph(graph):
+        call()
+    if status := ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(
+        ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(count)
+    ):
+        raise RuntimeError(f"the CUDA driver cannot count a graph's nodes: error {status}")
+    return count.value
 
 
 def _replay(graph: torch.cuda.CUDAGraph, _owner_of_its_inputs: Call) -> None:

@@ -54,6 +54,21 @@ def over_baseline(record: Record) -> pd.DataFrame:
     return timings({"rows": duels(record).to_dict("records")}, "over_baseline")
 
 
+def matched(record: Record) -> pd.DataFrame:
+    """The timed rows of whole layers, with `over_baseline`: the time over the side `baseline`'s in that mode."""
+    rows, keys = timed_rows(record), ["shape", "tokens", "mode"]
+    baselines = rows[rows["contender"] == rows["baseline"]].set_index(keys)["ms"]
+    ratios = rows["ms"] / baselines.reindex(pd.MultiIndex.from_frame(rows[keys])).to_numpy()
+    return rows.assign(over_baseline=ratios, launches=rows.get("launches", np.nan))
+
+
+def matches(record: Record) -> pd.DataFrame:
+    """`matched` as a table, with a row for each side."""
+    rows, index = matched(record), ["shape", "pass", "tokens", "contender"]
+    table = rows.pivot_table(["ms", "over_baseline", "launches"], index, "mode", sort=False)
+    return table.rename(columns={"over_baseline": "over the baseline"})
+
+
 def of_runs(runs: Mapping[str, Record]) -> pd.DataFrame:
     """The `duels` of each of `runs`, with its name as `run`."""
     return pd.concat([duels(record).assign(run=name) for name, record in runs.items()], ignore_index=True)

@@ -11,6 +11,7 @@ ABSENT = "absent"
 PEERS = {
     "sonicmoe": ("sonicmoe", "sonic-moe"),
     "triton_kernels": ("triton_kernels", "triton_kernels"),
+    "vllm": ("vllm", "vllm"),
     "lmdeploy": ("lmdeploy", "lmdeploy"),
     "liger": ("liger_kernel", "liger-kernel"),
 }

@@ -13,7 +13,7 @@ from moelab.lab.study.plots.speed import (
     routing_speed,
     throughput,
 )
-from moelab.lab.study.plots.targets import against_limits
+from moelab.lab.study.plots.targets import against_limits, whole_layers
 
 __all__ = [
     "against_limits",
@@ -37,4 +37,5 @@ __all__ = [
     "served_counts",
     "throughput",
     "trade_off",
+    "whole_layers",
 ]

@@ -26,6 +26,7 @@ CONTENDERS = {
     OWN: (COLOURS[0], "o"),
     "SonicMoE": (COLOURS[3], "*"),
     "triton_kernels": (COLOURS[5], "s"),
+    "vLLM": ("#5B3A8C", "p"),
     "lmdeploy": (COLOURS[4], "P"),
     "Liger": ("#7A5230", "X"),
     COMPILED: (COLOURS[2], "D"),
@@ -133,7 +134,7 @@ def over_baseline(rows: pd.DataFrame) -> Figure:
     for axes in panels[groups.ngroups :]:
         axes.set_visible(False)
     figure.suptitle(PERCENTILES)
-    _legend(figure, panels, 9)
+    _legend(figure, panels, 10)
     return figure
 
 
