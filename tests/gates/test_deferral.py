@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from moelab import gates
@@ -77,3 +79,22 @@ def test_each_replay_of_a_graph_gives_its_own_loss(device):
             x.normal_()
             graph.replay()
             torch.testing.assert_close(routing.losses, gate(x).losses)
+
+
+def test_torch_and_python_take_the_losses_for_a_dict_of_tensors():
+    gate, logits = gate_with(0), torch.randn(9, 4)
+    losses, expected = gate.route(logits).losses, gate_with(1).route(logits).losses
+    logits.zero_()
+    assert isinstance(losses, dict)
+    for same in (losses, losses.copy(), {**losses}, losses | {}, {} | losses, tree_map(torch.clone, losses)):
+        assert same == expected
+    assert [losses.get("z"), losses.pop("z"), *losses.values()] == [expected["z"], expected["z"], expected["balance"]]
+
+
+@pytest.mark.parametrize(
+    "wrap", [torch.func.grad, partial(torch.compile, fullgraph=True, backend="eager")], ids=["func", "compile"]
+)
+def test_a_waiting_loss_can_be_read_under_a_transform(wrap):
+    with torch.no_grad():
+        routing = gate_with(1)(torch.randn(9, 8))
+    assert wrap(lambda factor: factor * routing.aux_loss)(torch.tensor(1.0)) == routing.aux_loss

@@ -242,3 +242,11 @@ def test_bad_stages(stages, error, message):
 def test_route_checks_the_width():
     with pytest.raises(ValueError, match=r"logits must be \[..., 16\], got \[3, 6\]"):
         build("topk", "cpu").route(torch.zeros(3, 6))
+
+
+@pytest.mark.parametrize("name", ["topk", "cosine"])
+def test_an_exported_gate_routes_in_fp32_under_autocast(name, device):
+    gate, x = gates.create(name, 16, 4, backend="reference").to(device).eval(), torch.randn(512, 16, device=device)
+    exported = torch.export.export(gate, (x,)).module()
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(exported(x).weights, gate(x).weights)

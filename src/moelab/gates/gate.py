@@ -147,7 +147,8 @@ class Gate(nn.Module):
             batch = self._describe(logits, mask, token_ids, position_ids)
             if fusion := fuse(self, rows, batch, replay is not None):
                 return self._fused(fusion, rows, batch)
-            return self._staged(replace(unwrapped(self.score).from_logits(rows), **batch), replay)
+            scores = unwrapped(self.score).from_logits(rows.clone())  # a loss may be read after the caller reuses them
+            return self._staged(replace(scores, **batch), replay)
 
     def expert_capacity(self, num_tokens: int) -> int | None:
         """The most routes that an expert serves of `num_tokens` real tokens in this mode; None if there is no limit."""
@@ -279,7 +280,9 @@ class Gate(nn.Module):
 
 
 def _full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
-    return torch.autocast(tensor.device.type, enabled=False) if under_autocast(tensor) else nullcontext()
+    """An exported program may meet autocast later."""
+    needed = under_autocast(tensor) or (torch.compiler.is_compiling() and not tensor.is_meta)
+    return torch.autocast(tensor.device.type, enabled=False) if needed else nullcontext()
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def with_weighed_inputs(
 
 
 def under_autocast(tensor: Tensor) -> bool:
-    return torch._C._is_any_autocast_enabled() and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
 def follow_autocast(tensor: Tensor) -> Tensor:

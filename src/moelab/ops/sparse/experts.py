@@ -37,6 +37,8 @@ def sparse_moe(
 def _up_project(rows: Tensor, w1: Tensor, b1: Tensor | None, layout: Layout, activation: Activation) -> Tensor:
     if not activation.gated:
         return activation(sdd(rows, w1.mT, layout, bias=b1))
+    if activation.interleaved:
+        raise ValueError("block-sparse experts take no interleaved weights")
     # The gate and up halves get a product each, so that their blocks line up whatever I is.
     (w_gate, w_up), (b_gate, b_up) = w1.chunk(2, 1), (None, None) if b1 is None else b1.chunk(2, 1)
     return activation.gating(sdd(rows, w_gate.mT, layout, bias=b_gate), sdd(rows, w_up.mT, layout, bias=b_up))
