@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from moelab.lab.study import standings, tables
-from moelab.lab.study.plots import style
+from moelab.lab.study.plots import speed, style
 from moelab.storage import load_json
 
 DOCS = Path(__file__).parent
@@ -74,6 +74,33 @@ def arms(notebook: int, baseline: str, **columns: str) -> str:
     return markdown(table.join(means[list(columns)].rename(columns=columns)).rename_axis("Arm"), ".3f")
 
 
+def zoo() -> str:
+    """Each gate's loss as published and tuned, best first, and the latter's difference from topk's within seeds."""
+    published, tuned = (tables.results(load("sweep", 4, name)["runs"])[["causal_loss"]] for name in ("sweep", "tuned"))
+    gaps = tables.with_intervals(tables.paired(tuned, "topk")).iloc[:, 0].drop("topk")
+    means = {
+        name: each["causal_loss"].groupby("arm").mean()
+        for name, each in (("As published", published), ("Tuned", tuned))
+    }
+    table = pd.DataFrame(means).join(gaps.rename("Tuned, less tuned topk"))
+    return markdown(table.sort_values("Tuned").rename_axis("Gate"), ".3f")
+
+
+def layers() -> str:
+    found = standings.matched(load("benchmark", 3, "layers"))
+    eager, graph = (
+        found[found["mode"] == mode].set_index(["shape", "tokens", "contender"]) for mode in ("eager", "graph")
+    )
+    columns = {
+        "Eager, ms": eager["ms"],
+        "Eager, over the baseline": eager["over_baseline"],
+        "Graph, ms": graph["ms"],
+        "Graph, over the baseline": graph["over_baseline"],
+        "Launches": eager["launches"].map("{:.0f}".format, "ignore"),
+    }
+    return markdown(pd.DataFrame(columns).reindex(eager.index).rename_axis(["Shape", "Tokens", "What runs"]))
+
+
 def scaling() -> str:
     """The dense loss at each size, and what more experts take off it."""
     losses = {}
@@ -107,7 +134,7 @@ def picture(timed: pd.DataFrame) -> Figure:
         times = timed[timed["case"] == case].pivot(index="shape", columns="contender", values="over_own").loc[shapes]
         present = [name for name in names if name in times]
         for place, name in enumerate(present):
-            looks = style.bar_looks(style.COLOURS[names.index(name)], names.index(name))
+            looks = style.bar_looks(speed.CONTENDERS[name][0], list(speed.CONTENDERS).index(name))
             at = style.bar_places(len(shapes), place, len(present))
             axes.bar(at, times[name], 0.86 / len(present), label=name, **looks)
         axes.axhline(1, color="black", linewidth=0.8)
@@ -117,7 +144,9 @@ def picture(timed: pd.DataFrame) -> Figure:
     bars = {bar.get_label(): bar for axes in panels for bar in axes.containers}
     figure.legend([bars[name] for name in names], names, loc="outside lower center", ncols=len(names))
     card = load("claims", 3)["environment"]["device"]
-    figure.suptitle(f"Time of one layer's experts in bfloat16, on one {card}. Shorter is faster")
+    other = load("benchmark", 3, "separate/sonicmoe")["environment"]["device"]
+    apart = f" (SonicMoE beside moelab on one {other})" * (other != card)
+    figure.suptitle(f"Time of one layer's experts in bfloat16, on one {card}{apart}. Shorter is faster")
     return figure
 
 
@@ -125,7 +154,7 @@ def page() -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(DOCS), undefined=jinja2.StrictUndefined, keep_trailing_newline=True
     )
-    tools = {tool.__name__: tool for tool in (load, origin, markdown, pivot, claims, arms, scaling, rows)}
+    tools = {tool.__name__: tool for tool in (load, origin, markdown, pivot, claims, arms, zoo, layers, scaling, rows)}
     return templates.get_template("results.md.jinja").render(tools, timed=duels(), tables=tables)
 
 
