@@ -54,24 +54,24 @@ def route(
     It selects by score + `bias` [E], or with `by_logit` by logit + bias. A weight is `scale` times the score,
     over the sum of the token's chosen scores if `renormalize` is set.
     """
-    keys = logits.detach() if by_logit else SCORES[score](logits.detach())
+    values = SCORES[score](logits)
+    keys = (logits if by_logit else values).detach()
     experts = select(keys if bias is None else keys + bias, top_k, num_groups, top_groups, group_k)
-    weights = _weights(logits, experts, score, renormalize) * scale
+    weights = _weights(logits, values, experts, score, renormalize) * scale
     if mask is None:
         return experts, weights
     return experts.where(mask[:, None], -1), weights.where(mask[:, None], 0)
 
 
-def _weights(logits: Tensor, experts: Tensor, score: str, renormalize: bool) -> Tensor:
+def _weights(logits: Tensor, values: Tensor, experts: Tensor, score: str, renormalize: bool) -> Tensor:
     if renormalize and score == "softmax":  # the chosen probabilities may all have underflowed
         chosen = logits.gather(1, experts)
         return chosen.clamp(min=torch.finfo(chosen.dtype).min).softmax(1).masked_fill(chosen == -torch.inf, 0)
-    weights = SCORES[score](logits).gather(1, experts)
+    weights = values.gather(1, experts)
     return weights / (weights.sum(1, keepdim=True) + _EPSILON) if renormalize else weights
 
 
-def _probabilities(logits: Tensor, score: str) -> Tensor:
-    values = SCORES[score](logits)
+def _probabilities(values: Tensor, score: str) -> Tensor:
     return values if score == "softmax" else values / (values.sum(1, keepdim=True) + _EPSILON)
 
 
@@ -87,12 +87,13 @@ def gate(logits: Tensor, bias: Tensor | None, mask: Tensor | None, *options: Any
     (experts, weights), score, num_experts = route(logits, bias, mask, *routing), routing[5], logits.shape[1]
     real = experts[:, :1] >= 0
     logits, lengths = logits.where(real, 0), real.view(sequences, -1).sum(1, keepdim=True)
-    unbiased = best(SCORES[score](logits), experts.shape[1]).where(real, -1)
+    values = SCORES[score](logits)
+    unbiased = best(values, experts.shape[1]).where(real, -1)
     ids = {"chosen": experts, "first": experts[:, :1], "unbiased": unbiased}[counted]
     counts = histogram(ids.reshape(sequences, -1), num_experts).float()
     slopes = counts / counts.mean(1, keepdim=True).clamp(min=_EPSILON) / lengths.clamp(min=1)
     norms = 1 / torch.stack([(lengths > 0).sum(), lengths.sum()]).clamp(min=1).float()
-    sums = _probabilities(logits, score).where(real, 0).unflatten(0, (sequences, -1)).sum(1)
+    sums = _probabilities(values, score).where(real, 0).unflatten(0, (sequences, -1)).sum(1)
     z = logits.logsumexp(1, keepdim=True).square().where(real, 0).sum()
     demand = histogram(experts.view(1, -1), num_experts).flatten().long()
     notes = torch.cat([experts.flatten().float(), slopes.flatten(), norms])
@@ -117,7 +118,7 @@ def gate_grad(
     logits = logits.where(real, 0)
     values, total = SCORES[score](logits), torch.zeros_like(logits)
     if d_weights is not None:
-        weights = _weights(logits, ids, score, renormalize) * scale
+        weights = _weights(logits, values, ids, score, renormalize) * scale
         dot = (d_weights * weights).sum(1, keepdim=True)
         shared = dot if renormalize else 0
         if score == "softmax":
@@ -128,7 +129,7 @@ def gate_grad(
         total = total.scatter_add(1, ids, own)
     if d_balance is not None:
         slopes = slopes.view(sequences, -1).repeat_interleave(logits.shape[0] // sequences, 0)
-        centred = slopes - (slopes * _probabilities(logits, score)).sum(1, keepdim=True)
+        centred = slopes - (slopes * _probabilities(values, score)).sum(1, keepdim=True)
         shares = (
             values if score == "softmax" else _slopes(logits, values, score) / (values.sum(1, keepdim=True) + _EPSILON)
         )
