@@ -280,3 +280,12 @@ def test_bad_operands_are_named(changes, message):
         given[name] = Weight(given[name], scales=given.pop(f"{name}_scales"), blocked=blocked)
     with pytest.raises((TypeError, ValueError), match=message):
         routed_experts(**given)
+
+
+def test_interleaved_rows_are_refused_by_a_layer_and_in_8_bits(device):
+    with pytest.raises(ValueError, match="a layer keeps its gate rows before its up rows"):
+        moelab.MoE(16, 8, 4, activation="swiglu(interleaved=1)")
+    layer = moelab.quantize(moelab.MoE(16, 8, 4).to(device), "int8")
+    layer.experts.activation = "swiglu(interleaved=1)"
+    with pytest.raises(ValueError, match="8-bit experts keep their gate rows before their up rows"):
+        layer(torch.randn(3, 16, device=device))

@@ -40,8 +40,10 @@ def check_rows(x: Tensor, dtype: torch.dtype) -> None:
 def check_scales(given: dict[str, Tensor], x_scales: Tensor | None, w1: Weight, w2: Weight, activation: str) -> None:
     """As `check_kinds`, for the `given` operands of `check_shapes` when the weights are 8-bit."""
     x, dtype, blocked = given["x"], w1.values.dtype, w1.blocked
+    if (found := find_activation(activation)).interleaved:
+        raise ValueError(f"8-bit experts keep their gate rows before their up rows, so they cannot take {activation!r}")
     scales: dict[str, tuple[Any, list[int]]] = {
-        "w1_scales": (w1.scales, weight_scale_shape(w1.values.shape, blocked, find_activation(activation).parts)),
+        "w1_scales": (w1.scales, weight_scale_shape(w1.values.shape, blocked, found.parts)),
         "w2_scales": (w2.scales, weight_scale_shape(w2.values.shape, blocked, 1)),
     }
     kinds = {"w1": tuple(LARGEST), "w2": (dtype,)}
