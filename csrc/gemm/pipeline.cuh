@@ -178,14 +178,26 @@ class Pipeline {
     next_stage();
   }
 
-  // In place of `multiply_stage`, for a packed tile: `multiply(panel, own)` gets this warp's panel and the own factor.
-  template <typename Multiply>
-  __device__ void decode_stage(int half, Multiply multiply) {
-    const uint32_t at = uniform(stage());
-    stages_.await_full();
-    multiply(at + (half * kSlabs + warp() % 4 / 2) * Tile::kPanelSize, at + Tile::kCommonBytes);
-    if (lane() < cluster_) stages_.empty().arrive_in(lane());
-    next_stage();
+  // In place of `kCount` of those, for a packed tile. `multiply(panel, own, nth, on_free)` gets this warp's panel and
+  // the own factor, and starts their products as in `multiply_packed`.
+  template <int kCount, typename Multiply>
+  __device__ void decode_stages(int half, Multiply multiply) {
+    Barrier last{};
+    const auto give_back = [&] {
+      if (lane() < cluster_) last.arrive_in(lane());
+    };
+#pragma unroll
+    for (int nth = 0; nth < kCount; ++nth) {
+      const uint32_t at = uniform(stage());
+      stages_.await_full();
+      multiply(at + (half * kSlabs + warp() % 4 / 2) * Tile::kPanelSize, at + Tile::kCommonBytes, nth, [&] {
+        if (nth > 0) give_back();
+      });
+      last = stages_.empty();
+      next_stage();
+    }
+    await_products_but<0>();
+    give_back();
   }
 
   // In place of either, for a half whose panels lie beyond the result. It leaves the tensor cores to the

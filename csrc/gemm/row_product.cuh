@@ -286,16 +286,18 @@ struct RowProduct {
 
   template <int kRows>
   __device__ void decode_stages(Pipeline<Tile>& pipeline, Sums<T, Tile>& sums, int half, int byte) const {
+    const auto packed = [&](uint32_t panel, uint32_t own, int nth, auto on_free) {
+      multiply_packed<Tile::kE2m1, kTransposed, kRows>(sums, panel, own, Tile::kE2m1 ? 0 : group_shift,
+                                                       nth > 0 || byte > 0 || bias, on_free);
+    };
+    const auto unpacked = [&](uint32_t panel, uint32_t own, int, auto) { multiply_unpacked<kRows>(sums, panel, own); };
 #pragma unroll 1
-    for (; byte < depth_bytes; byte += kLine) {
-      pipeline.decode_stage(half, [&](uint32_t panel, uint32_t own) {
-        multiply_packed<Tile::kE2m1, kTransposed, kRows>(sums, panel, own, Tile::kE2m1 ? 0 : group_shift,
-                                                         byte > 0 || bias);
-      });
-    }
+    for (; byte + (kBurst - 1) * kLine < depth_bytes; byte += kBurst * kLine)
+      pipeline.template decode_stages<kBurst>(half, packed);
 #pragma unroll 1
-    for (; byte < summed_bytes; byte += kLine)
-      pipeline.decode_stage(half, [&](uint32_t panel, uint32_t own) { multiply_unpacked<kRows>(sums, panel, own); });
+    for (; byte < depth_bytes; byte += kLine) pipeline.template decode_stages<1>(half, packed);
+#pragma unroll 1
+    for (; byte < summed_bytes; byte += kLine) pipeline.template decode_stages<1>(half, unpacked);
   }
 
   __device__ __forceinline__ void multiply(Pipeline<Tile>& pipeline, Job job, Sums<T, Tile>& sums, int half) const {

@@ -326,6 +326,10 @@ def test_each_load_has_a_tile():
         0,
     ]
     assert [choose(*sizes).copies_tokens for sizes in ((512, 1, 8192), (511, 1, 8192), (512, 1, 8184))] == [1, 0, 0]
+    packed = Product(torch.device("cpu"), torch.bfloat16, 0, (1, 64, 64), scheme=SCHEMES["mxfp4"])
+    assert [tiles.choose(packed._replace(num_rows=load)).label for load in (24, 288, 289)] == [
+        f"144 × 256{how}" for how in ("", ", clustered", ", ticketed")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ BUSY = [1, 8, 9, 16, 17, 0, 70, *[0] * 30]
 
 @pytest.fixture(params=list(tiles.TABLE))
 def tile(request, monkeypatch):
-    monkeypatch.setattr(tiles, "choose", lambda product: tiles.TABLE[request.param])
+    monkeypatch.setattr(tiles, "TABLE", {2**30: tiles.TABLE[request.param]})
 
 
 @pytest.fixture

@@ -40,7 +40,8 @@ def choose(product: Product) -> Tile:
     num_experts, width, depth = product.shape
     tile = next(tile for load, tile in TABLE.items() if product.num_rows <= load * num_experts)
     if product.scheme and product.scheme.packed:
-        tile = tile._replace(narrow=False)
+        # Under a large load so few bytes are not worth the waits of sharing them.
+        tile = Tile(False, Schedule(1, True) if tile.schedule.ticketed else tile.schedule)
     elif width < depth and is_thin(product):
         tile = TABLE[min(TABLE)]
     in_16_bits = not product.scheme or product.scheme.packed
