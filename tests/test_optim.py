@@ -20,22 +20,40 @@ def by_svd(matrix):
     return left * values @ right
 
 
+def skip_interpreted(dtype, backend, device):
+    if (dtype, backend, device.type) == (torch.bfloat16, "triton", "cpu"):
+        pytest.skip("Triton's interpreter has no bfloat16")
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.08)])
-@pytest.mark.parametrize("shape", [(32, 96), (96, 32), (64, 64)])
-def test_each_matrix_is_orthogonalised_whatever_its_scale(shape, dtype, tolerance, device):
-    matrices = torch.randn(4, *shape, device=device) * torch.tensor([1e-7, 1, 1e4, 0], device=device)[:, None, None]
-    found = orthogonalize(matrices.to(dtype))
-    for matrix, update in zip(matrices[:3], found, strict=False):
+@pytest.mark.parametrize("shape", [(32, 96), (96, 32), (64, 64), (67, 131), (1, 5)])
+def test_each_matrix_is_orthogonalised_whatever_its_scale(shape, dtype, tolerance, backend, device, poisoned):
+    skip_interpreted(dtype, backend, device)
+    scales = torch.tensor([1e-12, 1e-7, 1, 1e4, 0, torch.nan], device=device)
+    matrices = torch.randn(6, *shape, device=device) * scales[:, None, None]
+    found = orthogonalize(matrices.to(dtype), backend)
+    for matrix, update in zip(matrices[:4], found, strict=False):
         assert (update - by_svd(matrix)).norm() < tolerance * update.norm()
-    assert not found[3].any()
+    assert not found[4].any()
+    assert found[5].isnan().all()
+
+
+@pytest.mark.parametrize("enough", [0, 2**30])
+@pytest.mark.parametrize("shape", [(144, 208), (301, 259)])
+def test_every_tile_of_the_symmetric_products_is_written(shape, enough, device, monkeypatch, poisoned):
+    monkeypatch.setattr(pytest.importorskip("moelab.kernels.triton.muon"), "_ENOUGH_TILES", enough)
+    matrices = torch.randn(2, *shape, device=device)
+    expected = torch.stack([*map(by_svd, matrices)])
+    for dtype, tolerance in [(torch.float32, 1e-4), (torch.bfloat16, 0.08)][: 2 if device.type == "cuda" else 1]:
+        assert (orthogonalize(matrices.to(dtype), "triton") - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize("as_tensor", [False, True])
 @pytest.mark.parametrize(("shape", "parts"), [((3, 12, 8), 2), ((3, 16, 4), 1), ((18, 3), 3)])
-def test_steps_equal_a_loop_over_the_matrices(shape, parts, as_tensor, device):
+def test_steps_equal_a_loop_over_the_matrices(shape, parts, as_tensor, backend, device):
     weights = [nn.Parameter(torch.randn(shape, device=device)) for _ in range(2)]
     rate = torch.tensor(0.1, device=device) if as_tensor else 0.1
-    optimizer = Muon(weights, rate, momentum=0.9, weight_decay=0.5, parts=parts, dtype=torch.float32)
+    optimizer = Muon(weights, rate, momentum=0.9, weight_decay=0.5, parts=parts, dtype=torch.float32, backend=backend)
     rows, columns = shape[-2] // parts, shape[-1]
     expected, velocity = torch.stack(weights).detach().double().view(-1, rows, columns), 0
     for _ in range(3):
@@ -46,6 +64,43 @@ def test_steps_equal_a_loop_over_the_matrices(shape, parts, as_tensor, device):
         updates = torch.stack([by_svd(matrix) for matrix in grads + 0.9 * velocity])
         expected = 0.95 * expected - 0.1 * max(1, rows / columns) ** 0.5 * updates
     torch.testing.assert_close(torch.stack(weights).view_as(expected), expected.float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_steps_too_small_for_a_16_bit_weight_add_up_and_resume(dtype, backend, device):
+    """Each is under half of the distance to the next number."""
+    skip_interpreted(dtype, backend, device)
+    weight = nn.Parameter(torch.full((2, 8, 8), 1.5, dtype=dtype, device=device))
+    weight.grad, state, rate = torch.randn_like(weight), None, torch.finfo(dtype).eps / 4
+    for _ in range(40):
+        optimizer = Muon([weight], rate, momentum=0, dtype=torch.float32, backend=backend)
+        optimizer.load_state_dict(state or optimizer.state_dict())
+        optimizer.step()
+        state = optimizer.state_dict()
+    moved = -40 * rate * torch.stack([*map(by_svd, weight.grad)])
+    assert (weight.double() - 1.5 - moved).abs().max() <= 0.6 * torch.finfo(dtype).eps
+    assert (weight.double() + state["state"][0]["remainder"] - 1.5 - moved).norm() < 0.01 * moved.norm()
+
+
+def test_strides_do_not_change_the_steps(auto_and_triton, device):
+    values, grad = torch.randn(2, 3, 6, 4, device=device)
+    layouts = [torch.clone, lambda tensor: tensor.mT.contiguous().mT]
+    weights = [nn.Parameter(layout(values)) for layout in layouts for _ in layouts]
+    for weight, layout in zip(weights, 2 * layouts, strict=True):
+        weight.grad = layout(grad)
+        Muon([weight], dtype=torch.float32).step()
+    expected = values - 0.02 * 1.5**0.5 * torch.stack([*map(by_svd, grad)]).float()
+    torch.testing.assert_close([weight.detach() for weight in weights], [expected] * 4)
+    with pytest.raises(RuntimeError, match="'triton' cannot serve this call: it takes contiguous"):
+        Muon(weights[-1:], backend="triton").step()
+
+
+def test_a_compiled_step_is_the_same(device):
+    plain, compiled = (nn.Parameter(torch.ones(2, 6, 4, device=device)) for _ in range(2))
+    plain.grad = compiled.grad = torch.randn_like(plain)
+    Muon([plain], dtype=torch.float32).step()
+    torch.compile(Muon([compiled], dtype=torch.float32).step, backend="aot_eager")()
+    torch.testing.assert_close(compiled, plain)
 
 
 def test_an_adam_group_steps_as_torchs_adamw(device):

@@ -20,31 +20,35 @@ from moelab.gates.ranks import local
 from moelab.kernels.activations import find_activation
 from moelab.layers.experts import Experts, FeedForward
 from moelab.layers.moe import MoE
-from moelab.ops.backends import compute_dtype
+from moelab.ops.backends import check_backend, compute_dtype, running_on
+from moelab.ops.plain import is_plain, wants_grad
+from moelab.ops.select import choose_twin
 
 __all__ = ["Muon", "orthogonalize", "parameter_groups"]
 
-# a·s + b·s³ + c·s⁵, five times over, takes every singular value in [0.002, 1] to about [0.7, 1.2].
-_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
 _TOGETHER = 2**24  # small matrices of one shape share their launches, up to so many values
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor, backend: str = "auto") -> Tensor:
     """About U·Vᵀ for each U·S·Vᵀ of `matrices` [N, rows, columns], by Newton-Schulz iteration. Zero stays zero."""
-    (a, b, c), wide = _QUINTIC, matrices.shape[1] <= matrices.shape[2]
-    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
-    for _ in range(_ROUNDS):
-        gram = x @ x.mT if wide else x.mT @ x  # the smaller of the two
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        x = factor @ x if wide else x @ factor
-    return x
+    obstacle = _obstacle(matrices := matrices.contiguous())
+    if matrices.dtype == torch.float16 or matrices.shape[1:].numel() >= 2**31:
+        obstacle = "it takes no float16, which lacks the range, and no matrix of 2^31 values"
+    with running_on(matrices.device):
+        return choose_twin("muon", "orthogonalize", backend, matrices, obstacle=obstacle)(matrices)
+
+
+def _obstacle(*tensors: Tensor) -> str | None:
+    """To Triton's kernels."""
+    fit = is_plain(*tensors) and not wants_grad(*tensors) and all(tensor.is_contiguous() for tensor in tensors)
+    return None if fit else "it takes contiguous tensors that neither autograd nor a compiler follows"
 
 
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised and scaled by √max(1, rows / columns). Nothing is read on the host.
 
-    Every argument but `dtype` can be set for each group, and `parameter_groups` makes the groups of a model.
+    Every argument but the last two can be set for each group, and `parameter_groups` makes the groups of a model.
+    A 16-bit matrix keeps what rounding took from it in the optimiser's state, so small steps add up.
 
     Args:
         params: tensors [..., parts · rows, columns] or groups of them. They may be FSDP2's or sharded experts'.
@@ -54,9 +58,11 @@ class Muon(torch.optim.Optimizer):
         parts: how many matrices lie one below another, such as 2 for a gated unit's gate and up.
         adam: take AdamW's step instead, with `betas` and `eps`.
         dtype: that of the iteration. By default bfloat16 on a GPU that multiplies it in hardware, and else float32.
+        backend: as in `MoE`. The fused kernels are Triton's.
     """
 
     dtype: torch.dtype | None = None
+    backend = "auto"
 
     def __init__(
         self,
@@ -70,8 +76,10 @@ class Muon(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.8, 0.95),
         eps: float = 1e-8,
         dtype: torch.dtype | None = None,
+        backend: str = "auto",
     ) -> None:
-        self.dtype = dtype
+        check_backend(backend)
+        self.dtype, self.backend = dtype, backend
         shared = {"lr": lr, "weight_decay": weight_decay, "adam": adam, "fused": True}  # steps load onto the device
         super().__init__(params, shared | {"momentum": momentum, "parts": parts, "betas": betas, "eps": eps})
 
@@ -103,24 +111,31 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _muon(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
-        rate, momentum, parts = group["lr"], group["momentum"], group["parts"]
         for alike in _batches(parameters):
-            first = local(alike[0])
-            looks = first.new_empty(len(alike), *first.shape, dtype=self.dtype or compute_dtype(first.device))
-            for parameter, look in zip(alike, looks, strict=True):
-                if not (state := self.state[parameter]):
-                    state["momentum_buffer"] = torch.zeros_like(parameter)
-                grad, velocity = local(parameter.grad), local(state["momentum_buffer"])
-                torch.add(grad, velocity, alpha=momentum, out=velocity)
-                torch.add(grad, velocity, alpha=momentum, out=look)
-            looks, own_part = _whole_matrices(looks, alike[0])
-            rows, columns = looks.shape[-2] // parts, looks.shape[-1]
-            updates = own_part(orthogonalize(looks.view(-1, rows, columns)).view_as(looks))
-            size = -(max(1, rows / columns) ** 0.5) * rate
-            for weight, update in zip(map(local, alike), updates, strict=True):
-                if group["weight_decay"]:
-                    weight.mul_(1 - rate * group["weight_decay"])
-                weight.addcmul_(update, size) if isinstance(size, Tensor) else weight.add_(update, alpha=size)
+            with running_on(alike[0].device):
+                self._step_together(alike, group)
+
+    def _step_together(self, alike: list[Tensor], group: dict[str, Any]) -> None:
+        first = local(alike[0])
+        looks = first.new_empty(len(alike), *first.shape, dtype=self.dtype or compute_dtype(first.device))
+        kept = ("momentum_buffer", "remainder")[: 2 if first.itemsize == 2 else 1]
+        for parameter in alike:
+            state = self.state[parameter]
+            state.update({name: torch.zeros_like(parameter) for name in kept if name not in state})
+        states = [{name: local(self.state[parameter][name]) for name in kept} for parameter in alike]
+        obstacle = _obstacle(*map(local, alike), *(tensor for state in states for tensor in state.values()))
+        look_ahead, descend = (
+            choose_twin("muon", step, self.backend, first, obstacle=obstacle) for step in ("look_ahead", "descend")
+        )
+        for parameter, state, look in zip(alike, states, looks, strict=True):
+            look_ahead(local(parameter.grad), state["momentum_buffer"], group["momentum"], look)
+        looks, own_part = _whole_matrices(looks, alike[0])
+        rows, columns = looks.shape[-2] // group["parts"], looks.shape[-1]
+        updates = own_part(orthogonalize(looks.view(-1, rows, columns), self.backend).view_as(looks))
+        rate = first.new_empty((), dtype=torch.promote_types(first.dtype, torch.float32)).fill_(group["lr"])
+        size = max(1, rows / columns) ** 0.5
+        for parameter, state, update in zip(alike, states, updates, strict=True):
+            descend(local(parameter), state.get("remainder"), update, rate, size, group["weight_decay"])
 
     def _adam(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         for parameter in parameters:
@@ -142,7 +157,7 @@ def _batches(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
     kinds = defaultdict(list)
     for each in parameters:
         layout = [getattr(each, name, None) for name in ("device_mesh", "placements")]
-        kinds[each.shape, each.device, *layout].append(each)
+        kinds[each.shape, each.dtype, each.device, *layout].append(each)
     for alike in kinds.values():
         count = max(1, _TOGETHER // max(1, alike[0].numel()))
         yield from (alike[start : start + count] for start in range(0, len(alike), count))

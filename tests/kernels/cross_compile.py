@@ -15,7 +15,7 @@ from moelab.kernels.activations import ACTIVATIONS, IDENTITY, find_activation
 from moelab.kernels.interface import Product
 from moelab.kernels.reference.indices import topology
 from moelab.kernels.schemes import EIGHT_BIT, FOUR_BIT
-from moelab.kernels.triton import sparse, tiles
+from moelab.kernels.triton import muon, sparse, tiles
 from moelab.kernels.weight import Adapter, Rows, Weight, quantize_weight
 
 # Hopper's tiles come close to the limit of shared memory, so whatever changes their buffers is tried.
@@ -146,6 +146,15 @@ def launch_sparse(height, family, block):
     sparse.route_dots(x[:height], x, ids)
 
 
+def launch_muon(_, family, count):
+    dtype = torch.float32 if family == "fp32" else torch.bfloat16
+    for x in (torch.empty(count, 256, 384, dtype=dtype), torch.empty(count, 384, 256, dtype=dtype)):
+        for norms in (torch.empty(count), None):
+            muon._symmetric(muon._symmetric(x, norms), norms, muon.QUINTIC)
+    muon.look_ahead(x, x, 0.9, x)
+    muon.descend(x, x if x.itemsize == 2 else None, x, torch.ones(()), 1.0, 0.0)
+
+
 def compile_all(launch, family, height):
     """Describe the kernels of one row of a table, and say whether other token counts need new ones."""
     compiled, run = [], JITFunction.run
@@ -194,6 +203,7 @@ if __name__ == "__main__":
             launch_narrow: [("portable", height) for height in tiles.TABLE_NARROW],
         },
         "sparse": {launch_sparse: sparse.tiles.TABLE},
+        "muon": {launch_muon: [(family, count) for family in ("portable", "fp32") for count in (1, 256)]},
     }[sys.argv[1]]
     entries = [(launch, *entry) for launch, table in tables.items() for entry in table]
     entries = [entry for entry in entries if entry[1] != "hopper" or capability == 90]

@@ -198,16 +198,21 @@ def _choose_decode(backend: str, up: Product, down: Product, num_tokens: int) ->
     return name, _backend(name).offer_decode(up, down, num_tokens)
 
 
-def choose_sparse(step: str, backend: str, like: Tensor, dtype: torch.dtype | None = None) -> Callable[..., Any]:
-    """A kernel of `reference.sparse`, or its twin. Triton's products choose their tiles themselves."""
+def choose_twin(
+    family: str, step: str, backend: str, like: Tensor, dtype: torch.dtype | None = None, obstacle: str | None = None
+) -> Callable[..., Any]:
+    """A kernel of the module `family` of `reference`, or its twin in Triton if the call poses no `obstacle`."""
     refuse_forward_mode()
     device, dtype = like.device, dtype or like.dtype
     first = backends.resolve_backend(backend, device, dtype)
-    name = "triton" if first == "cuda" else first
+    if obstacle and backend in ("triton", "cuda"):
+        raise RuntimeError(f"backend {backend!r} cannot serve this call: {obstacle}")
+    name = "reference" if obstacle or first == "reference" else "triton"
     if _listeners:
         refusals = backends.faster_than(first, backend, device, dtype) or (("cuda", "it has no such kernel"),)
+        refusals += (("triton", obstacle),) if obstacle and first != "reference" else ()
         _tell(Choice(step, f"{like.dtype} {list(like.shape)}".removeprefix("torch."), name, "", refusals))
-    return getattr(import_module(f"moelab.kernels.{name}.sparse"), step)
+    return getattr(import_module(f"moelab.kernels.{name}.{family}"), step)
 
 
 def takes_extension(step: str, backend: str, device: torch.device, obstacle: str | None = None) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moelab.kernels.reference import indices as twins
 from moelab.ops.backends import running_on
-from moelab.ops.select import choose_routing, choose_sparse
+from moelab.ops.select import choose_routing, choose_twin
 from moelab.routing import Topology
 
 
@@ -27,7 +27,7 @@ def _(ends: Tensor, block: int, height: int, span: int, backend: str) -> list[Te
 
 def _run(product: str, backend: str, first: Tensor, *rest: Any) -> Tensor:
     with running_on(first.device):
-        return choose_sparse(product, backend, first)(first, *rest)
+        return choose_twin("sparse", product, backend, first)(first, *rest)
 
 
 @torch.library.custom_op("moelab::sdd", mutates_args=())

@@ -8,7 +8,7 @@ from torch import Tensor
 from moelab.ops.backends import running_on
 from moelab.ops.ids import checked_ids
 from moelab.ops.operands import check_routes, contiguous
-from moelab.ops.select import choose_plan, choose_sparse
+from moelab.ops.select import choose_plan, choose_twin
 
 
 @torch.library.custom_op("moelab::sort_routes", mutates_args=())
@@ -33,7 +33,7 @@ def _(experts: Tensor, num_experts: int, num_routes: int, backend: str) -> tuple
 def place(
     order: Tensor, ends: Tensor, room_ends: Tensor, num_rows: int, num_routes: int, backend: str
 ) -> tuple[Tensor, Tensor]:
-    kernel = choose_sparse("place", backend, order, torch.float32)
+    kernel = choose_twin("sparse", "place", backend, order, torch.float32)
     if min(len(order), num_rows, num_routes) == 0:
         return order.new_full((num_rows,), -1), order.new_full((num_routes,), -1)
     with running_on(order.device):
@@ -49,7 +49,7 @@ def _(
 
 @torch.library.custom_op("moelab::gather", mutates_args=())
 def gather(x: Tensor, weights: Tensor | None, routes: Tensor, rows: Tensor, backend: str) -> Tensor:
-    kernel = choose_sparse("gather", backend, x)
+    kernel = choose_twin("sparse", "gather", backend, x)
     if min(x.numel(), routes.numel(), rows.numel()) == 0:
         return x.new_zeros(len(routes), x.shape[1])
     with running_on(x.device):
@@ -63,7 +63,7 @@ def _(x: Tensor, weights: Tensor | None, routes: Tensor, rows: Tensor, backend: 
 
 @torch.library.custom_op("moelab::scatter", mutates_args=())
 def scatter(source: Tensor, weights: Tensor | None, routes: Tensor, rows: Tensor, backend: str) -> Tensor:
-    kernel = choose_sparse("scatter", backend, source)
+    kernel = choose_twin("sparse", "scatter", backend, source)
     if min(source.numel(), rows.numel()) == 0:
         return source.new_zeros(len(rows), source.shape[1])
     with running_on(source.device):
@@ -80,7 +80,7 @@ def route_dots(x: Tensor, source: Tensor, rows: Tensor, backend: str) -> Tensor:
     if min(source.numel(), rows.numel()) == 0:
         return _unwritten_dots(x, source, rows, backend).zero_()
     with running_on(x.device):
-        return choose_sparse("route_dots", backend, x)(x.contiguous(), source.contiguous(), rows)
+        return choose_twin("sparse", "route_dots", backend, x)(x.contiguous(), source.contiguous(), rows)
 
 
 @route_dots.register_fake
