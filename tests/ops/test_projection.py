@@ -14,7 +14,7 @@ from moelab.ops import projection
 from moelab.ops.projection import project
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-MANY = projection._MANY_TOKENS
+MANY, LONG = projection._MANY_TOKENS, projection._LONGEST_SUM
 every_pair = pytest.mark.parametrize("dtypes", [(BF16, BF16), (BF16, FP32), (BF16, FP16), (FP16, FP16), (FP16, FP32)])
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -57,7 +57,7 @@ def assert_as_in_fp32(x, weight, d_logits, function=project):
 
 
 @every_pair
-@pytest.mark.parametrize("sizes", [(MANY, 64, 8), (projection._LONGEST_SUM + 1, 67, 5), (7, 64, 60), (1, 1, 1)])
+@pytest.mark.parametrize("sizes", [(MANY, 64, 8), (LONG + 1, 67, 5), (2 * LONG, 64, 8), (7, 64, 60), (1, 1, 1)])
 def test_logits_and_gradients_are_those_of_fp32(dtypes, sizes, device):
     assert_as_in_fp32(*operands(device, dtypes, *sizes))
 

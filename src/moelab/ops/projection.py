@@ -5,8 +5,8 @@ joins in as a sum of bfloat16 terms, laid side by side so that one matrix produc
 such terms, so its mixed products are plain fp32 ones.
 """
 
+from collections.abc import Iterator
 from functools import cache, reduce
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ def _sums_in_fp32(x: Tensor) -> bool:
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
-    return torch.mm(left, right, out_dtype=torch.float32)
+    return (torch.mm if left.dim() == 2 else torch.bmm)(left, right, out_dtype=torch.float32)
 
 
 def _rounded_once(left: Tensor, right: Tensor) -> Tensor:
@@ -85,6 +85,16 @@ def _grads_in_fp32(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, for
     return [*grads, (d_logits.T @ x.float()).to(weight.dtype)] if for_weight else grads
 
 
+def _short_sums(left: Tensor, right: Tensor) -> Iterator[Tensor]:
+    """The parts of leftᵀ·right: a batch with one for each `_LONGEST_SUM` rows, and that of the last rows."""
+    whole = len(left) // _LONGEST_SUM * _LONGEST_SUM
+    if whole:
+        first, second = (rows[:whole].unflatten(0, (-1, _LONGEST_SUM)) for rows in (left, right))
+        yield _wide_product(first.mT, second)
+    if whole < len(left):
+        yield _wide_product(left[whole:].T, right[whole:])
+
+
 def _grads_by_terms(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> list[Tensor]:
     """For bfloat16 tokens. A bfloat16 gradient is rounded from 16 good bits, and an fp32 one has all 24."""
     num_experts, narrow, grads = weight.shape[0], weight.dtype == torch.bfloat16, []
@@ -94,11 +104,11 @@ def _grads_by_terms(d_logits: Tensor, x: Tensor, weight: Tensor, for_x: bool, fo
     elif for_x:
         (high, low, _), (w_high, w_low) = terms.chunk(3, 1), _split(weight, 2, dim=0).chunk(2)
         grads.append(_rounded_once(torch.cat([high, low, high], 1), torch.cat([w_high, w_high, w_low])))
-    if for_weight:
-        pieces = [(terms.T, x)] if narrow else zip(terms.T.split(_LONGEST_SUM, 1), x.split(_LONGEST_SUM), strict=True)
-        total = reduce(torch.add, starmap(_wide_product, pieces))
-        high, *low = total.split(num_experts)
-        grads.append(torch.add(high, reduce(torch.add, low), out=weight.new_empty(weight.shape)))
+    if for_weight and narrow:
+        grads.append(torch.add(*_wide_product(terms.T, x).split(num_experts), out=weight.new_empty(weight.shape)))
+    elif for_weight:
+        sums = (piece.view(-1, *weight.shape).sum(0) for piece in _short_sums(terms, x))
+        grads.append(reduce(torch.add, sums).to(weight.dtype))
     return grads
 
 
