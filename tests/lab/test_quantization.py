@@ -1,12 +1,16 @@
 from dataclasses import replace
 
 import pytest
+import torch
+from oracle import relative_error
 
 from moelab.lab.config import Config
+from moelab.lab.devices import autocast
 from moelab.lab.profiles import PROFILES
 from moelab.lab.study import tables
 from moelab.lab.sweep import sweep
 from moelab.lab.train import train
+from moelab.lab.train.model import Block
 
 CONFIG = replace(PROFILES["smoke"].config, init="uniform")  # from zero, four steps leave the experts next to no effect
 
@@ -37,6 +41,20 @@ def test_fp8_training_is_another_run_on_the_same_batches(corpus, tmp_path, devic
     for arm, (run,) in runs.items():
         assert Config.from_json(run["config"]) == arms[arm]
         assert any(line.startswith("weight_grad") and "float8" in line for line in run["kernels"]) == (arm != "plain")
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("tokens", "dim", "hidden_dim"), [(32, 32, 64), (21, 24, 35)])
+def test_a_dense_block_in_fp8_differs_by_its_rounding(tokens, dim, hidden_dim, compiled, device):
+    """Factors have three bits of fraction, and gradients two."""
+    config = replace(CONFIG, dim=dim, hidden_dim=hidden_dim, dense=True, init="uniform")
+    (x, dy), found = torch.randn(2, 2, tokens, dim, device=device), []
+    for precision in ("fp8", None):
+        layer = Block(replace(config, precision=precision), 0).feed_forward.to(device)
+        with autocast(device):
+            y = torch.compile(layer, fullgraph=True, disable=not compiled)(x.requires_grad_())
+        found.append([y, *torch.autograd.grad(y, [x, *layer.parameters()], 1e-6 * dy.to(y.dtype))])
+    assert all(0.03 < relative_error(*pair) < 0.12 for pair in zip(*found, strict=True))
 
 
 def test_a_record_without_a_precision_opens_as_unquantised():

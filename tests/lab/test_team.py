@@ -65,9 +65,14 @@ def all_runs(text_file, folder):
     stop_after_two_steps(corpus, folder / "again.pt", expert_ranks=2)
     dist.barrier()
     found["from four"] = run(CONFIG, corpus, checkpoint=folder / "again.pt", expert_ranks=1, watch=holds_a_quarter)
-    for config, ranks, message in ((CONFIG, 3, "does not divide the 4"), (replace(CONFIG, batch=6), 2, "too small")):
+    refused = {
+        "does not divide the 4": ({}, 3),
+        "too small": ({"batch": 6}, 2),
+        "one process": ({"half_weights": True}, 2),
+    }
+    for message, (fields, ranks) in refused.items():
         with pytest.raises(ValueError, match=message):
-            run(config, corpus, expert_ranks=ranks)
+            run(replace(CONFIG, **fields), corpus, expert_ranks=ranks)
     dist.barrier()
     return found
 

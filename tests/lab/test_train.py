@@ -85,6 +85,23 @@ def test_compiling_changes_the_gradients_only_by_rounding(options, corpus, devic
     assert 0 < max(relative_error(compiled, eager) for eager, compiled in zip(*grads, strict=True)) < 0.05
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_half_weights_train_as_cast_ones_do_and_resume(dense, corpus, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("moelab.lab.devices.compute_dtype", lambda device: torch.bfloat16)
+    config, path = replace(SMALL, dense=dense, half_weights=True), tmp_path / "checkpoint.pt"
+    half, cast = (
+        train(replace(config, half_weights=on), corpus, device=device, progress=False) for on in (True, False)
+    )
+    assert half["held_out"]["loss"] == pytest.approx(cast["held_out"]["loss"], rel=2e-3)
+    with monkeypatch.context() as patch:
+        interrupt_at(5, patch)
+        with pytest.raises(KeyboardInterrupt):
+            train(config, corpus, device=device, checkpoint=path, checkpoint_seconds=0, progress=False)
+    for name, weight in checkpoint.load(path)["model"].items():
+        assert (weight.dtype == torch.bfloat16) == (name.startswith("blocks") and ".gate." not in name), name
+    assert outcome(train(config, corpus, device=device, checkpoint=path, progress=False)) == outcome(half)
+
+
 def test_a_run_records_its_kernels(corpus, device, best_backend):
     kernels = train(replace(SMALL, steps=2), corpus, device=device, progress=False)["kernels"]
     assert {line.split()[0] for line in kernels} >= {"gate", "matmul", "activation_grad", "weight_grad"}

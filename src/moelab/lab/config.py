@@ -40,7 +40,7 @@ class Config:
         heads: the heads of each block's attention.
         model: your own factory, (config, vocab_size) → `LanguageModel`.
         hidden_dim: as in `MoE`, like `num_experts`, `top_k`, `shared_experts`, `latent_dim`, `activation`, `backend`
-            and `precision`.
+            and `precision`, which goes for dense blocks too.
         gate: a preset's name, or your own factory. A gate that takes `token_ids` gets them.
         gate_options: the preset's options, or the factory's keywords.
         experts: your own factory, (dim, hidden_dim, num_experts) → a layer's experts.
@@ -53,6 +53,8 @@ class Config:
         accumulation: micro-batches that share a step's `batch`. Capacity and balance losses see one at a time.
         single_domain: draw each micro-batch from one of the corpus's domains. Over many steps they keep their shares.
         steps: the optimiser's steps.
+        half_weights: on a GPU, store the matrices that Muon trains in bfloat16, which spares casting them and their
+            gradients. Muon keeps what rounding takes. Micro-batches' gradients then add up in bfloat16.
         eval_windows: held-out sequences to score: evenly spaced, and mixed into batches of the training size.
         eval_split: "validation" and "test" are halves of the held-out text, to tune on one and judge on the other.
             They take 64 stretches of it in turn, so each has every domain and few documents are in both.
@@ -102,6 +104,7 @@ class Config:
     betas: tuple[float, float] = (0.8, 0.95)
     weight_decay: float = 0.0
     clip_norm: float | None = None
+    half_weights: bool = False
     # The schedule
     steps: int = 300
     warm_up: float = 0.03

@@ -28,7 +28,8 @@ def step_bytes(config: Config, vocab_size: int, device: torch.device, ranks: int
     tokens = config.batch // config.accumulation * config.context // ranks
     kept = layers * (8 * dim + pre) * compute_dtype(device).itemsize + 8 * routed + 4 * vocab_size  # for each token
     # A weight and its moments stand beside first the activations, and then the gradients.
-    step = (8 if config.optimizer == "muon" else 12) * parameters // ranks + max(tokens * kept, 4 * parameters // ranks)
+    state, grad = (12, 4) if config.optimizer != "muon" else (6, 2) if config.half_weights else (8, 4)
+    step = state * parameters // ranks + max(tokens * kept, grad * parameters // ranks)
     return step + 8 * config.batch * config.context, parameters
 
 

@@ -20,6 +20,7 @@ from moelab.kernels.activations import find_activation
 from moelab.lab.config import Config
 from moelab.lab.devices import seeded
 from moelab.lab.factories import build_own
+from moelab.lab.train.fp8 import Fp8FeedForward
 from moelab.layers.experts import Experts, FeedForward
 from moelab.layers.moe import MoE
 from moelab.routing import MoEOutput, Routing
@@ -112,7 +113,8 @@ def _feed_forward(config: Config, seed: int) -> nn.Module:
     if latent := config.latent_dim:  # the two projections count too
         width = width * latent / config.dim + 2 * latent / (find_activation(config.activation).parts + 1)
     width += config.shared_experts * config.hidden_dim
-    return FeedForward(config.dim, max(round(width), 1), activation=config.activation)
+    kind = Fp8FeedForward if config.precision else FeedForward
+    return kind(config.dim, max(round(width), 1), activation=config.activation)
 
 
 def _experts_per_token(gate: nn.Module, config: Config) -> float:

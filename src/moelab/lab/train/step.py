@@ -59,6 +59,7 @@ def build_optimizer(config: Config, model: LanguageModel) -> optim.Muon:
         betas=config.betas,
         weight_decay=config.weight_decay,
         dtype=devices.compute_dtype(model.device),
+        backend=config.backend,
     )
 
 
@@ -71,6 +72,9 @@ class Stepper:
         self.config, self.device, self.batches = config, device, Batches(corpus, config)
         self.model = self._build(corpus.vocab_size)
         self.optimizer = build_optimizer(config, self.model)
+        for group in self.optimizer.param_groups if config.half_weights else ():
+            for weight in () if group["adam"] else group["params"]:
+                weight.data = weight.data.to(devices.compute_dtype(device))
         self.peaks = [group["lr"] for group in self.optimizer.param_groups]
         for group in self.optimizer.param_groups:
             group["lr"] = torch.zeros((), device=device)  # a graph reads it anew in each replay

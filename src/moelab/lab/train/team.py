@@ -58,6 +58,8 @@ class TeamStepper(Stepper):
         check_count("expert_ranks", expert_ranks)
         if self.size % expert_ranks:
             raise ValueError(f"expert_ranks={expert_ranks} does not divide the {self.size} processes")
+        if config.half_weights:
+            raise ValueError("half_weights needs one process, since FSDP2 takes one dtype for all of a block")
         if (sequences := config.batch // config.accumulation) < self.size:
             raise ValueError(f"a micro-batch of {sequences} sequences is too small for {self.size} processes")
         self._last_question, self._next_question = (0.0, 0), 0.0
