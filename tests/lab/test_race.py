@@ -77,13 +77,10 @@ def test_the_sides_get_equal_trials_and_tuning_never_meets_the_finals_seeds_or_t
     assert finish.trials.groupby(["budget", "side"]).size().tolist() == [1 + 5] * 4
     uses = {(config.seed, config.eval_split) for config in race.trained if config.eval_windows > 1}
     assert uses == {(TUNING_SEED, "validation"), *((seed, "test") for seed in SEEDS)}
-    starts = finish.trials[finish.trials["change"] == START]
-    assert [config["layers"] for config in starts["config"]] == [
-        2,
-        2,
-        3,
-        3,
-    ]  # the longer budget goes on from the shorter
+    starts, kept = finish.trials[finish.trials["change"] == START], finish.trials[finish.trials["gain"] > 0]
+    champions = kept[kept["budget"] == 5].groupby("side", sort=False)["config"].last()
+    for later, champion in zip(starts["config"][2:], champions, strict=True):
+        assert later | {"steps": 0} == champion | {"steps": 0}
 
 
 def test_a_divergence_costs_a_trial_and_an_impossible_model_none():
@@ -96,6 +93,18 @@ def test_a_divergence_costs_a_trial_and_an_impossible_model_none():
 def test_a_run_that_misses_its_time_is_made_again():
     finish = finished(Lawful(cold=2), trials=3)
     assert finish.trials["seconds"].tolist() == pytest.approx([10] * 8, rel=1e-3)
+
+
+def test_only_a_sides_first_run_pays_for_a_pace_that_always_errs_alike():
+    finish = finished(race := Lawful(cold=2), trials=3)
+    assert sum(config.eval_windows > 1 for config in race.trained) == len(finish.trials) + len(finish.finals) + 2
+
+
+def test_a_card_without_fp8_spends_no_trial_on_it(monkeypatch):
+    changes = {side: {"FP8": designs.DENSE["FP8, or not"]} for side in (DENSE, MOE)}
+    assert finished(Lawful(), 1, changes=changes).trials["change"].tolist() == [START, "FP8"] * 2
+    monkeypatch.setattr("moelab.lab.race.fp8_obstacle", lambda device: "too old")
+    assert finished(Lawful(), 1, changes=changes).trials["change"].tolist() == [START] * 2
 
 
 def test_no_token_comes_twice_and_a_short_text_wins_no_race():
@@ -152,5 +161,5 @@ def test_every_change_gives_another_model_that_trains(name, corpus, device):
 
 def test_a_change_and_its_opposite_cancel_so_that_no_trial_is_spent_on_the_way_back():
     start, names = replace(PROFILES["paper"].config, top_k=2), [name for name in designs.SPARSE if "gate" not in name]
-    for name in set(names) - {"one more dense block"}:
+    for name in names:
         assert any(designs.SPARSE[other](designs.SPARSE[name](start)) == start for other in names), name

@@ -157,7 +157,7 @@ def race(
     check_count("seeds", seeds, maximum=racing.TUNING_SEED)
     fields, options, chosen = parse(settings), parse(option), find_profile(profile)
     _refuse_clashes("race", fields, (*racing.FIXED, "gate", "seed", "context", "eval_windows"))
-    target, own = find_device(device or chosen.device), racing.BUDGETS[chosen.name]
+    target, (start, own) = find_device(device or chosen.device), profiles.RACES[chosen.name]
     budgets = own if seconds is None else [(seconds, own[0][1])]
     budgets = budgets if trials is None else [(each, trials) for each, _ in budgets]
 
@@ -166,10 +166,10 @@ def race(
         return configure(config, target, {"gate_options": config.gate_options} | fields, options)
 
     enters = bool(gate or fields or options)
-    alarm = _checked(challenger(chosen.config), target) if enters else ""
+    alarm = _checked(challenger(start), target) if enters else ""
     track = racing.Race(text.load(chosen), target, out / "cache")
     with sole_writer(out / "race.json"):
-        record = track.run(chosen.config, budgets, range(seeds), challenger=challenger if enters else None)
+        record = track.run(start, budgets, range(seeds), challenger=challenger if enters else None)
         (out / _PICTURE).unlink(missing_ok=True)
         finish = Finish(save_json("benchmark", record, out / "race.json")["rows"])
         with atomic(out / "results.csv") as scratch:

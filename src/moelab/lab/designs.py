@@ -63,25 +63,30 @@ def _both_ways(up: str, down: str, change: Callable[..., Config]) -> dict[str, C
     return {up: partial(change, way=1), down: partial(change, way=-1)}
 
 
-_FIRST = {
+def _alternating(config: Config) -> Config:
+    return replace(config, dense_layers=() if config.dense_layers else tuple(range(0, config.layers, 2)))
+
+
+def _in_order(changes: dict[str, Change], *first: str) -> dict[str, Change]:
+    """A short search should meet the likeliest gains."""
+    return {name: changes[name] for name in first} | changes
+
+
+_ANY: dict[str, Change] = {
     **_both_ways("wider", "narrower", _width),
-    **_both_ways("half the batch", "twice the batch", lambda config, way: _size("batch", _doubled, config, -way)),
+    **_both_ways("twice the batch", "half the batch", partial(_size, "batch", _doubled)),
     **_both_ways("deeper", "shallower", partial(_size, "layers", _next)),
     **_both_ways("higher Muon rate", "lower Muon rate", partial(_rates, ("muon_rate",))),
-}
-_THEN = {
     "the other activation": _activation,
     **_both_ways("wider feed-forward", "narrower feed-forward", partial(_size, "hidden_dim", _next)),
     **_both_ways("higher Adam rates", "lower Adam rates", partial(_rates, ("learning_rate", "embedding_rate"))),
+    "FP8, or not": lambda config: replace(config, precision=None if config.precision else "fp8"),
 }
-DENSE: dict[str, Change] = _FIRST | _THEN
-SPARSE: dict[str, Change] = {
-    **_FIRST,
+_ROUTED: dict[str, Change] = {
     **_both_ways("twice the experts", "half the experts", partial(_size, "num_experts", _doubled)),
-    **_THEN,
     **_both_ways("finer experts", "coarser experts", _granularity),
     "a shared expert, or none": lambda config: replace(config, shared_experts=int(not config.shared_experts)),
-    "one more dense block": lambda config: replace(config, dense_layers=tuple(range(len(config.dense_layers) + 1))),
+    "every other block dense, or none": _alternating,
     "latent experts, or not": _latent,
     **_gate("quantile"),
     **_gate("smebu", bias_rate=0.01),
@@ -89,3 +94,9 @@ SPARSE: dict[str, Change] = {
     **_gate("expert_threshold", capacity_factor=2.0),
     **_gate("default_outputs"),
 }
+DENSE = _in_order(_ANY, "wider", "half the batch", "deeper", "shallower", "lower Muon rate", "the other activation")
+SPARSE = _in_order(
+    _ANY | _ROUTED,
+    *("every other block dense, or none", "twice the experts", "wider", "half the batch", "a shared expert, or none"),
+    *("finer experts", "half the experts", "shallower", "latent experts, or not", "the gate smebu"),
+)

@@ -40,6 +40,21 @@ PROFILES = {
 }
 
 
+class RaceSize(NamedTuple):
+    """The model from which both sides start, and each budget's seconds with each side's trials at it."""
+
+    start: Config
+    budgets: list[tuple[float, int]]
+
+
+RACES = {
+    "smoke": RaceSize(_SMOKE, [(1e-4, 2)]),
+    "cpu": RaceSize(_CPU, [(2, 8)]),
+    "gpu": RaceSize(replace(_PAPER, eval_windows=1024, half_weights=True), [(10, 8)]),
+    "paper": RaceSize(replace(_PAPER, dim=384, layers=6, heads=6, hidden_dim=512, half_weights=True), [(30, 10)]),
+}
+
+
 def find_profile(name: str = "auto") -> Profile:
     """By default `gpu` where the Triton kernels can run, and else `cpu`."""
     if name == "auto":

@@ -25,16 +25,10 @@ from moelab.lab.factories import Factory, find_factory, is_preset
 from moelab.lab.memory import check_fits
 from moelab.lab.provenance import describe
 from moelab.lab.sweep import sweep
+from moelab.ops.backends import fp8_obstacle
 
 DENSE, MOE, CHALLENGER, START = "dense", "MoE", "challenger", "the start"
 CHANGES = {DENSE: designs.DENSE, MOE: designs.SPARSE}
-# For each profile, the budgets in seconds and each side's trials at them.
-BUDGETS: dict[str, list[tuple[float, int]]] = {
-    "smoke": [(1e-4, 2)],
-    "cpu": [(2, 8)],
-    "gpu": [(10, 8)],
-    "paper": [(30, 32), (120, 6)],
-}
 TUNING_SEED = 100
 # No token comes twice, and nobody pays for repeatable sums.
 _RULES: dict[str, Any] = {"replacement": False, "single_domain": False, "deterministic": False}
@@ -43,7 +37,7 @@ _FEWEST_STEPS = 4  # of which two may compile
 _RUNGS = 4  # the MoE runs for up to so many factors of √2 less or more than the budget
 # The steps that measure a model's pace, and the share by which a run may miss its time before it is made once more.
 # A GPU runs ahead of the host only between the points of a run's history, and a CPU's clock is noisy.
-_PACING = {"cuda": (120, 0.03), "cpu": (12, 0.15)}
+_PACING = {"cuda": (160, 0.03), "cpu": (12, 0.15)}
 Row = dict[str, Any]
 
 
@@ -53,6 +47,8 @@ class Race:
     def __init__(self, corpus: Corpus, device: str | torch.device, folder: Path, *, progress: bool = True) -> None:
         self.corpus, self.device, self.folder, self.progress = corpus, find_device(device), folder, progress
         self.rows: list[Row] = []
+        # By `Config.dense`, the first whole run's step over its short run's: a card warms up, and a load evens out.
+        self._drifts: dict[bool, float] = {}
 
     def run(
         self,
@@ -106,12 +102,12 @@ class Race:
         return self._note(side, budget, change, row, gain=lowest - row["loss"])["gain"]
 
     def _changed(self, config: Config, change: Change) -> Config | None:
-        """None if there is no such model, or it cannot fit."""
+        """None if there is no such model, or the device cannot train it."""
         try:
             check_fits(changed := change(config), self.corpus.vocab_size, self.device)
         except ValueError:
             return None
-        return changed
+        return None if changed.precision and fp8_obstacle(self.device) else changed
 
     def _final(self, dense: Config, rivals: Mapping[str, Config], budget: float, seed: int) -> None:
         def loss(side: str, config: Config, rung: int) -> float:
@@ -120,9 +116,9 @@ class Race:
 
         target = loss(DENSE, dense, 0)
         for side, config in rivals.items():
-            reached = loss(side, config, -1) <= target
-            for rung in range(-2, -_RUNGS - 1, -1) if reached else range(_RUNGS + 1):
-                if (loss(side, config, rung) <= target) != reached:
+            reached = loss(side, config, 0) <= target
+            for rung in range(1, _RUNGS + 1):
+                if (loss(side, config, -rung if reached else rung) <= target) != reached:
                     break
 
     def _timed(self, config: Config, seconds: float, *, curve: bool = False) -> Row:
@@ -132,12 +128,14 @@ class Race:
             raise ValueError(f"a race sees no token twice, but {self.corpus.name} holds only {most} batches; add text")
         (pacing, slack), steps = _PACING[self.device.type], 0
         short = self._short(replace(config, steps=min(pacing, most)))
-        step = statistics.median(short["step_ms"]) / 1e3
+        pace = statistics.median(short["step_ms"][len(short["step_ms"]) // 2 :]) / 1e3
+        step = pace * self._drifts.get(config.dense, 1)
         for _ in range(2):
             fitting = min(max(round(seconds / step), _FEWEST_STEPS), most)
             if abs(steps - fitting) > slack * fitting:
                 run = self._train(replace(config, steps=(steps := fitting)))
                 step = statistics.mean(run["step_ms"]) / 1e3
+        self._drifts.setdefault(config.dense, step / pace)
         row = {name: run[name] for name in ("config", "parameters", "epochs")} | run["speed"]
         row["setup_seconds"] = max(short["setup_seconds"], run["setup_seconds"])
         row |= {"seconds": steps * step, "tokens": steps * config.batch * config.context, "all_text": steps == most}

@@ -10,7 +10,7 @@ import pandas as pd
 from moelab.lab.race import CHALLENGER, DENSE, MOE
 from moelab.lab.study.stats import interval, verdict
 
-_DESIGN = ("dim", "layers", "hidden_dim", "activation", "batch", "muon_rate", "learning_rate")
+_DESIGN = ("dim", "layers", "hidden_dim", "activation", "batch", "muon_rate", "learning_rate", "precision")
 _SPARSE = ("num_experts", "top_k", "shared_experts", "dense_layers", "latent_dim", "gate", "gate_options")
 _MEASURED = {
     "parameters": ("parameters (M)", 1e-6),

@@ -71,11 +71,11 @@ class Study:
         fitting = torch.cuda.get_device_properties(card).total_memory // (_TIMES_A_STEP * step + _BYTES_BESIDE)
         return max(1, min(fitting, cpu_count(), _MOST_ON_A_CARD))
 
-    def config(self, overrides: Mapping[str, Any], varied: Sequence[str] = ()) -> Config:
-        """The profile's config with `overrides`, which must leave alone what the notebook varies."""
+    def config(self, overrides: Mapping[str, Any], varied: Sequence[str] = (), start: Config | None = None) -> Config:
+        """The profile's config, or `start`, with `overrides`, which must leave alone what the notebook varies."""
         if clashes := [name for name in (*overrides, *overrides.get("gate_options", ())) if name in (*varied, "seed")]:
             raise ValueError(f"this notebook sets {clashes[0]} itself, so overrides cannot")
-        return replace(self.profile.config, **overrides)
+        return replace(start or self.profile.config, **overrides)
 
     def sweep(
         self,
