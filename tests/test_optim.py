@@ -158,18 +158,18 @@ def test_it_moves_the_gates_once_a_step_and_resumes_from_its_state(device):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
-def sharded_and_whole():
+def sharded_and_whole(backend):
     """Three ranks cut 8 and 10 rows unevenly, and leave one rank no part of some parameters."""
     whole = Model().to(rank_device())
     sharded = fully_shard(deepcopy(whole), mesh=dist.init_device_mesh(rank_device().type, (3,)))
     for model in (whole, sharded):
-        take_steps(model, Muon(parameter_groups(model, head=model.head), dtype=torch.float32), 3)
+        take_steps(model, Muon(parameter_groups(model, head=model.head), dtype=torch.float32, backend=backend), 3)
     sharded.unshard()
     return [[parameter.detach().clone() for parameter in model.parameters()] for model in (sharded, whole)]
 
 
-def test_sharding_does_not_change_the_steps():
-    for sharded, whole in launch(sharded_and_whole, 3):
+def test_sharding_does_not_change_the_steps(backend):
+    for sharded, whole in launch(sharded_and_whole, 3, backend):
         torch.testing.assert_close(sharded, whole, atol=1e-4, rtol=0)
 
 
