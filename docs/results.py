@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from moelab.lab.study import ablation, standings, tables
+from moelab.lab.study.finish import Finish
 from moelab.lab.study.plots import speed, style
 from moelab.storage import load_json
 
@@ -160,7 +161,7 @@ def page() -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(DOCS), undefined=jinja2.StrictUndefined, keep_trailing_newline=True
     )
-    helpers = load, origin, markdown, pivot, claims, arms, zoo, layers, scaling, costs, rows
+    helpers = load, origin, markdown, pivot, claims, arms, zoo, layers, scaling, costs, rows, Finish
     tools = {tool.__name__: tool for tool in helpers}
     return templates.get_template("results.md.jinja").render(tools, timed=duels(), tables=tables, standings=standings)
 
