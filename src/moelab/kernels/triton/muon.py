@@ -74,19 +74,19 @@ def _symmetric_kernel(
         tl.store(out + columns * side + rows, sums, inside)
 
 
-def tile_of(count: int, side: int, itemsize: int) -> dict[str, int]:
-    across = triton.cdiv(side, 128)
-    tile = 128 if count * across * (across + 1) // 2 >= _ENOUGH_TILES else 64
-    return {"TILE": tile, "STEP": 128 // itemsize, "num_warps": tile // 16, "num_stages": 3}
+def _count_tiles(side: int, tile: int) -> int:
+    """Those of one matrix, from the diagonal up."""
+    across = triton.cdiv(side, tile)
+    return across * (across + 1) // 2
 
 
 def _symmetric(x: Tensor, norms: Tensor | None, terms: tuple[float, ...] | None = None) -> Tensor:
     """The smaller Gram matrix of each x / norm. Or, for symmetric ones and `terms`, (a + b·x + c·x²) / norm."""
     count, (side, depth) = len(x), sorted(x.shape[1:])
-    out, tile = x.new_empty(count, side, side), tile_of(count, side, x.itemsize)
-    across = triton.cdiv(side, tile["TILE"])
-    grid = count * across * (across + 1) // 2
-    _symmetric_kernel[(grid,)](x, out, norms, side, depth, x.shape[1] > side, terms, LEAST_NORM, **tile)
+    out, tile = x.new_empty(count, side, side), 128 if count * _count_tiles(side, 128) >= _ENOUGH_TILES else 64
+    sizes = {"TILE": tile, "STEP": 128 // x.itemsize, "num_warps": tile // 16, "num_stages": 3}
+    grid = count * _count_tiles(side, tile)
+    _symmetric_kernel[(grid,)](x, out, norms, side, depth, x.shape[1] > side, terms, LEAST_NORM, **sizes)
     return out
 
 

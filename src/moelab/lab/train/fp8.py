@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moelab.kernels.schemes import scale_of
 from moelab.layers.experts import FeedForward
 from moelab.ops.operands import follow_autocast
 
@@ -16,7 +17,7 @@ _MULTIPLE = 16  # of every size of a product
 
 
 def _rounded(values: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:
-    scale = values.abs().amax().float().clamp(min=1e-30) / torch.finfo(dtype).max
+    scale = scale_of(values.abs().amax().float(), dtype)
     return (values.float() / scale).to(dtype), scale
 
 

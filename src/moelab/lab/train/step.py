@@ -63,6 +63,14 @@ def build_optimizer(config: Config, model: LanguageModel) -> optim.Muon:
     )
 
 
+def _cast_matrices(optimizer: optim.Muon, dtype: torch.dtype) -> None:
+    """Only those that take Muon's step, since AdamW's keeps no remainder."""
+    for group in optimizer.param_groups:
+        if not group["adam"]:
+            for weight in group["params"]:
+                weight.data = weight.data.to(dtype)
+
+
 class Stepper:
     """Takes step number n. Its batch and its noise depend only on the seed and n, so resuming needs no more."""
 
@@ -72,9 +80,8 @@ class Stepper:
         self.config, self.device, self.batches = config, device, Batches(corpus, config)
         self.model = self._build(corpus.vocab_size)
         self.optimizer = build_optimizer(config, self.model)
-        for group in self.optimizer.param_groups if config.half_weights else ():
-            for weight in () if group["adam"] else group["params"]:
-                weight.data = weight.data.to(devices.compute_dtype(device))
+        if config.half_weights:
+            _cast_matrices(self.optimizer, devices.compute_dtype(device))
         self.peaks = [group["lr"] for group in self.optimizer.param_groups]
         for group in self.optimizer.param_groups:
             group["lr"] = torch.zeros((), device=device)  # a graph reads it anew in each replay
