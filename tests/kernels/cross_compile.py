@@ -15,7 +15,7 @@ from moelab.kernels.activations import ACTIVATIONS, IDENTITY, find_activation
 from moelab.kernels.interface import Product
 from moelab.kernels.reference.indices import topology
 from moelab.kernels.schemes import EIGHT_BIT, FOUR_BIT
-from moelab.kernels.triton import muon, sparse, tiles
+from moelab.kernels.triton import muon, relu2, sparse, tiles
 from moelab.kernels.weight import Adapter, Rows, Weight, quantize_weight
 
 # Hopper's tiles come close to the limit of shared memory, so whatever changes their buffers is tried.
@@ -155,6 +155,12 @@ def launch_muon(_, family, count):
     muon.descend(x, x if x.itemsize == 2 else None, x, torch.ones(()), 1.0, 0.0)
 
 
+def launch_relu2(num_tokens, family, _):
+    dtype = torch.float32 if family == "fp32" else torch.bfloat16
+    x, weight = torch.empty(16 * num_tokens, 256, dtype=dtype), torch.empty(256, 256, dtype=dtype)
+    relu2.product(x, weight.T, relu2.product(x, weight, None))
+
+
 def compile_all(launch, family, height):
     """Describe the kernels of one row of a table, and say whether other token counts need new ones."""
     compiled, run = [], JITFunction.run
@@ -203,7 +209,10 @@ if __name__ == "__main__":
             launch_narrow: [("portable", height) for height in tiles.TABLE_NARROW],
         },
         "sparse": {launch_sparse: sparse.tiles.TABLE},
-        "muon": {launch_muon: [(family, count) for family in ("portable", "fp32") for count in (1, 256)]},
+        "trainer": {
+            launch_muon: [(family, count) for family in ("portable", "fp32") for count in (1, 256)],
+            launch_relu2: [(family, 128) for family in ("hopper", "portable", "fp32")],
+        },
     }[sys.argv[1]]
     entries = [(launch, *entry) for launch, table in tables.items() for entry in table]
     entries = [entry for entry in entries if entry[1] != "hopper" or capability == 90]

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 @pytest.mark.parametrize(("capability", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
 @pytest.mark.parametrize(
     ("suite", "names", "hopper_products"),
-    [("fused", 8, 5 * 7 + 2 * 6 + 3 * 4), ("adapted", 6, 4), ("sparse", 8, 2 * 7), ("muon", 3, 0)],
+    [("fused", 8, 5 * 7 + 2 * 6 + 3 * 4), ("adapted", 6, 4), ("sparse", 8, 2 * 7), ("trainer", 4, 2)],
 )
 def test_kernels_compile_and_fit_shared_memory(suite, names, hopper_products, capability, shared_kib):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

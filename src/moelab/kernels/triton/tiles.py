@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
+from torch import Tensor
 from triton import next_power_of_2
 
 from moelab.kernels.activations import IDENTITY
@@ -108,6 +109,9 @@ TABLE_NARROW = {
     16: {"matmul": Tile(16, NARROW, 256, 16, warps=2), "weight_grad": Tile(128, NARROW, 16, 16)},
 }
 
+# For `relu2` on Hopper.
+TABLE_RELU2 = {"forward": _HOPPER, "backward": _HOPPER._replace(slice=64)}
+
 
 @cache
 def _processors(device: torch.device) -> int:
@@ -145,6 +149,15 @@ def _look_up(kernel: str, product: Product) -> Tile:
     tile = TABLE[entry if suits and entry in TABLE else portable][kernel]
     paired = kernel == "activation_grad" and product.activation.interleaved  # its slices of `pre` are twice as wide
     return tile._replace(slice=tile.slice // 2) if paired else tile
+
+
+def choose_relu2(rows: Tensor, weight: Tensor, backward: bool) -> Tile:
+    if rows.dtype == torch.float32:
+        return TABLE["fp32", 128]["matmul"]
+    aligned = not any(size % 16 for size in (*weight.shape, weight.data_ptr(), rows.data_ptr()))
+    if aligned and card_family(rows.device) == "hopper":
+        return TABLE_RELU2["backward" if backward else "forward"]
+    return TABLE["portable", 128]["matmul"]
 
 
 def _suits_tma(kernel: str, product: Product) -> bool:

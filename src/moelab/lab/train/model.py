@@ -21,6 +21,7 @@ from moelab.lab.config import Config
 from moelab.lab.devices import seeded
 from moelab.lab.factories import build_own
 from moelab.lab.train.fp8 import Fp8FeedForward
+from moelab.lab.train.relu2 import Relu2FeedForward
 from moelab.layers.experts import Experts, FeedForward
 from moelab.layers.moe import MoE
 from moelab.routing import MoEOutput, Routing
@@ -112,9 +113,10 @@ def _feed_forward(config: Config, seed: int) -> nn.Module:
         width = _experts_per_token(sparse.gate, config) * config.hidden_dim
     if latent := config.latent_dim:  # the two projections count too
         width = width * latent / config.dim + 2 * latent / (find_activation(config.activation).parts + 1)
-    width += config.shared_experts * config.hidden_dim
-    kind = Fp8FeedForward if config.precision else FeedForward
-    return kind(config.dim, max(round(width), 1), activation=config.activation)
+    width = max(round(width + config.shared_experts * config.hidden_dim), 1)
+    if config.activation == "relu2" and not config.precision:
+        return Relu2FeedForward(config.dim, width, config.backend)
+    return (Fp8FeedForward if config.precision else FeedForward)(config.dim, width, activation=config.activation)
 
 
 def _experts_per_token(gate: nn.Module, config: Config) -> float:
