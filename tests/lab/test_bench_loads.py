@@ -96,7 +96,7 @@ def test_a_short_run_gives_its_trained_models_ids_on_held_out_text(corpus, text_
 
 
 def test_a_run_on_the_large_corpus_needs_no_corpus_named(corpus, tmp_path, monkeypatch):
-    train(SMOKE.config, replace(corpus, name=recorded.large.NAME), checkpoint=tmp_path / "checkpoint.pt")
+    train(SMOKE.config, replace(corpus, name="Large-1"), checkpoint=tmp_path / "checkpoint.pt")
     monkeypatch.setattr(recorded, "load_corpus", lambda source, **_: {"builtin:large": corpus}[source])
     assert find_load(str(tmp_path), CPU).fits(8, 2)
 

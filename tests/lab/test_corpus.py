@@ -323,8 +323,8 @@ def test_bad_sources_and_options(save, tmp_path):
         load_corpus(save("a.txt", TEXT), vocab_size=255)
     with pytest.raises(ValueError, match=r"vocab_size .* got 255"):
         load_corpus("builtin:large", vocab_size=255)
-    with pytest.raises(ValueError, match="are builtin:django and builtin:large, got builtin:huge"):
-        load_corpus("builtin:huge")
+    with pytest.raises(ValueError, match="are builtin:django, builtin:large, builtin:huge; got builtin:vast"):
+        load_corpus("builtin:vast")
 
 
 def test_a_file_may_be_named_like_a_built_in_corpus(save, monkeypatch):

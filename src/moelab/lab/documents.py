@@ -20,12 +20,12 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_count
-from moelab.lab.corpus import LARGE, SMALL, cache_dir, django, files, large, layout, split
+from moelab.lab.corpus import SMALL, cache_dir, files, layout, split
 from moelab.lab.corpus.cores import progress
+from moelab.lab.corpus.load import BUILT_IN
 
 TOKENS, HELD_OUT_TOKENS, MAX_LENGTH = 12_000, 4_000, 512
 _CHARACTERS = 16  # that are kept for each token wanted, which is more than any ordinary text needs
-_BUILT_IN = {SMALL: django.read, LARGE: large.read}
 
 Source = str | os.PathLike[str]
 
@@ -208,7 +208,7 @@ def _documents(sources: list[str], text_field: str) -> Iterator[tuple[str, split
     for source, name, own in zip(sources, names, found, strict=True):
         name = name if names.count(name) == 1 and name else source
         with TemporaryDirectory() as scratch:
-            read = _BUILT_IN[source](cache) if source in _BUILT_IN else None
+            read = BUILT_IN[source](cache) if source in BUILT_IN else None
             # With so large a vocabulary any ids pass, to be refused by `_text`.
             for document in read or layout.read(source, own, text_field, 2**32, Path(scratch)):
                 domain = (len(sources) == 1 and document.domain) or name
@@ -216,10 +216,10 @@ def _documents(sources: list[str], text_field: str) -> Iterator[tuple[str, split
 
 
 def _files(source: str, cache: Path) -> list[files.File]:
-    if source in _BUILT_IN:
+    if source in BUILT_IN:
         return []
     if source.startswith("builtin:"):
-        raise ValueError(f"the built-in corpora are {SMALL} and {LARGE}, got {source}")
+        raise ValueError(f"the built-in corpora are {', '.join(BUILT_IN)}; got {source}")
     return files.download(source) if source.startswith("hf:/") else files.find(Path(source).expanduser(), exclude=cache)
 
 

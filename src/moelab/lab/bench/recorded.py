@@ -13,7 +13,7 @@ from moelab.lab.bench import granite
 from moelab.lab.bench.cases import SHAPES
 from moelab.lab.bench.loads import BALANCED, SKEWED, Load
 from moelab.lab.config import Config
-from moelab.lab.corpus import LARGE, Corpus, large, load_corpus
+from moelab.lab.corpus import Corpus, large, load_corpus
 from moelab.lab.devices import autocast, selected
 from moelab.lab.sweep import run_key
 from moelab.lab.train import checkpoint, train
@@ -57,7 +57,8 @@ def find_load(
             f"but there is no trace at {text} and no {path}"
         )
     trained_on = checkpoint.load(path)["run"]["corpus"]
-    source = LARGE if source is None and trained_on["name"] == large.NAME else source
+    if source is None:
+        source = next((each for each, (name, _) in large.CORPORA.items() if name == trained_on["name"]), None)
     corpus = load_corpus(source, vocab_size=trained_on["vocab_size"], text_field=text_field, tokenizer=tokenizer)
     return _recorded(path, corpus, device, _TOKENS)
 

@@ -4,7 +4,8 @@
 They are `split`, rid of `copies` of held-out text, encoded by a `vocabulary`, and kept as `tokens`.
 """
 
-from moelab.lab.corpus.load import LARGE, SMALL, cache_dir, load_corpus
+from moelab.lab.corpus.large import HUGE, LARGE
+from moelab.lab.corpus.load import SMALL, cache_dir, load_corpus
 from moelab.lab.corpus.tokens import Corpus
 
-__all__ = ["LARGE", "SMALL", "Corpus", "cache_dir", "load_corpus"]
+__all__ = ["HUGE", "LARGE", "SMALL", "Corpus", "cache_dir", "load_corpus"]

@@ -16,7 +16,8 @@ from moelab.lab.corpus.vocabulary import Vocabulary
 
 # Part of every cache key: raise it with any change that alters the tokens or their files.
 RECIPE = 4
-SMALL, LARGE = "builtin:django", "builtin:large"
+SMALL = "builtin:django"
+BUILT_IN = {SMALL: django.read} | {source: partial(large.read, source) for source in large.CORPORA}
 UNCUT = "builtin:django-uncut"  # the very tokens that version-1 checkpoints name, copies of held-out text included
 
 
@@ -32,7 +33,7 @@ def load_corpus(
     text_field: str = "text",
     tokenizer: str | Path | None = None,
 ) -> Corpus:
-    """Return the tokens of a file, a folder, `hf://datasets/...`, `builtin:large` or, by default, `builtin:django`.
+    """Return the tokens of a file, a folder, `hf://datasets/...` or a built-in corpus, by default `builtin:django`.
 
     Text becomes UTF-8 bytes or, with a `vocab_size` above 256, a byte-level BPE learnt from the training split. A
     `tokenizer`, which is a Hugging Face name or a tokenizer.json, brings its own vocabulary in place of `vocab_size`.
@@ -50,10 +51,10 @@ def load_corpus(
         uncut = source == UNCUT
         name = f"{django.NAME}-uncut" if uncut else django.NAME
         return _cached(name, django.SHA256, lambda _: django.read(cache), chosen.for_text(), cache, keep_copies=uncut)
-    if source == LARGE:
-        return _cached(large.NAME, large.WHEELS, lambda _: large.read(cache), chosen.for_text(), cache)
+    if source in large.CORPORA:
+        return _cached(*large.CORPORA[address], lambda _: large.read(address, cache), chosen.for_text(), cache)
     if isinstance(source, str) and source.startswith("builtin:"):
-        raise ValueError(f"the built-in corpora are {SMALL} and {LARGE}, got {address}")
+        raise ValueError(f"the built-in corpora are {', '.join(BUILT_IN)}; got {address}")
     if address.startswith("hf:/"):
         name, found = address.partition("datasets/")[2].rstrip("/"), files.download(address)
     else:
