@@ -216,6 +216,17 @@ def test_a_notebook_is_current_by_the_code_of_all_its_measurements(corpus, text_
     assert not is_current(environment)
 
 
+def test_runs_of_another_origin_are_named(corpus, text_file, tmp_path, monkeypatch):
+    small, study = PROFILES["smoke"].config, Study("q", "smoke", tmp_path)
+    for commit, arms in (("old", {"a": small}), ("new", {"a": small, "b": replace(small, steps=5)})):
+        monkeypatch.setattr("moelab.lab.provenance._commit", lambda commit=commit: commit)
+        study.sweep(arms, [0], str(text_file))
+    study.finish()
+    claims = load_json("claims", study.folder / "claims.json")
+    assert claims["environment"]["commit"] == "old"
+    assert [(note[:10], note[-11:]) for note in claims["notes"]] == [("Runs of b:", "commit new.")]
+
+
 def test_redrawing_notices_arms_that_the_cells_no_longer_ask_for(corpus, text_file, tmp_path):
     def outdated(arms, seeds=(0,), profile="published"):
         study = Study("q", profile, tmp_path, measure=profile == "smoke")

@@ -102,6 +102,10 @@ class Study:
         if self.folder.parent.name == PUBLISHED:  # which takes no parameters, so no saved file names what this builds
             self._outdated += [arm for arm in {**arms, **runs} if not _are_runs_of(runs.get(arm), arms.get(arm), seeds)]
         print(f"{sum(map(len, runs.values()))} runs on {first['corpus']['name']}.", _origin(first["environment"]))
+        origins = {arm: _origin(own[0]["environment"]) for arm, own in runs.items()}
+        for origin in [*dict.fromkeys(origins.values())][1:]:
+            self._notes[origin] = f"Runs of {', '.join(arm for arm in runs if origins[arm] == origin)}: {origin}"
+            print(self._notes[origin])
         if (epochs := max(run.get("epochs", 0) for own in runs.values() for run in own)) > 1:
             print(f"A run reads this text up to {epochs:.1f} times, so the models with more parameters may overfit it.")
         return runs
