@@ -77,10 +77,17 @@ def test_the_sides_get_equal_trials_and_tuning_never_meets_the_finals_seeds_or_t
     assert finish.trials.groupby(["budget", "side"]).size().tolist() == [1 + 5] * 4
     uses = {(config.seed, config.eval_split) for config in race.trained if config.eval_windows > 1}
     assert uses == {(TUNING_SEED, "validation"), *((seed, "test") for seed in SEEDS)}
-    starts, kept = finish.trials[finish.trials["change"] == START], finish.trials[finish.trials["gain"] > 0]
-    champions = kept[kept["budget"] == 5].groupby("side", sort=False)["config"].last()
-    for later, champion in zip(starts["config"][2:], champions, strict=True):
-        assert later | {"steps": 0} == champion | {"steps": 0}
+
+
+def test_a_longer_budget_starts_from_the_grown_champions_and_tries_sizes_first():
+    trials = finished(Lawful(), budgets=(20, 5)).trials
+    for side in (DENSE, MOE):
+        first, second = (trials[(trials["side"] == side) & (trials["budget"] == budget)] for budget in (5, 20))
+        champion = Config.from_json(first[first["gain"] > 0]["config"].iloc[-1])
+        assert second["change"].tolist()[:2] == [START, "deeper"]
+        start = Config.from_json(second["config"].iloc[0])
+        assert start == replace(champion, dim=96, heads=3, hidden_dim=96, steps=start.steps)
+    assert [designs.grown(BASE, factor).dim for factor in (1.5, 4, 16)] == [64, 96, 128]
 
 
 def test_a_divergence_costs_a_trial_and_an_impossible_model_none():
@@ -91,12 +98,12 @@ def test_a_divergence_costs_a_trial_and_an_impossible_model_none():
 
 
 def test_a_run_that_misses_its_time_is_made_again():
-    finish = finished(Lawful(cold=2), trials=3)
-    assert finish.trials["seconds"].tolist() == pytest.approx([10] * 8, rel=1e-3)
+    finish = finished(Lawful(cold=2), trials=1)
+    assert finish.trials["seconds"].tolist() == pytest.approx([10] * 4, rel=1e-3)
 
 
 def test_only_a_sides_first_run_pays_for_a_pace_that_always_errs_alike():
-    finish = finished(race := Lawful(cold=2), trials=3)
+    finish = finished(race := Lawful(cold=2), trials=1)
     assert sum(config.eval_windows > 1 for config in race.trained) == len(finish.trials) + len(finish.finals) + 2
 
 
@@ -163,3 +170,12 @@ def test_a_change_and_its_opposite_cancel_so_that_no_trial_is_spent_on_the_way_b
     start, names = replace(PROFILES["paper"].config, top_k=2), [name for name in designs.SPARSE if "gate" not in name]
     for name in names:
         assert any(designs.SPARSE[other](designs.SPARSE[name](start)) == start for other in names), name
+
+
+def test_depth_keeps_every_other_block_dense_and_another_gate_the_size_of_the_weights():
+    config = replace(BASE, layers=4, dense_layers=(0, 2))
+    for name in ("deeper", "smaller gate weights", "the gate smebu"):
+        config = designs.SPARSE[name](config)
+    assert (config.dense_layers, config.gate_options) == ((0, 2, 4), {"scale": 0.5, "bias_rate": 0.01})
+    with pytest.raises(ValueError, match="has no scale"):
+        designs.SPARSE["smaller gate weights"](replace(BASE, gate="mine:gate"))

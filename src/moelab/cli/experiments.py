@@ -157,7 +157,7 @@ def race(
     check_count("seeds", seeds, maximum=racing.TUNING_SEED)
     fields, options, chosen = parse(settings), parse(option), find_profile(profile)
     _refuse_clashes("race", fields, (*racing.FIXED, "gate", "seed", "context", "eval_windows"))
-    target, (start, own) = find_device(device or chosen.device), profiles.RACES[chosen.name]
+    target, (source, start, own) = find_device(device or chosen.device), profiles.RACES[chosen.name]
     budgets = own if seconds is None else [(seconds, own[0][1])]
     budgets = budgets if trials is None else [(each, trials) for each, _ in budgets]
 
@@ -167,7 +167,7 @@ def race(
 
     enters = bool(gate or fields or options)
     alarm = _checked(challenger(start), target) if enters else ""
-    track = racing.Race(text.load(chosen), target, out / "cache")
+    track = racing.Race(text.load(chosen._replace(corpus=source)), target, out / "cache")
     with sole_writer(out / "race.json"):
         record = track.run(start, budgets, range(seeds), challenger=challenger if enters else None)
         (out / _PICTURE).unlink(missing_ok=True)

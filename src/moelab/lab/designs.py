@@ -1,11 +1,14 @@
 """The changes that a race's search tries, in order. Each takes a config to a neighbour, and may raise `ValueError`."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from moelab.gates.presets import registry
 from moelab.lab.config import Config
+from moelab.lab.factories import gate_name
 
 Change = Callable[[Config], Config]
 _SIZES = sorted(odd * 2**power for odd in (1, 3) for power in range(24))  # which keep whole tiles
@@ -26,6 +29,12 @@ def _width(config: Config, way: int) -> Config:
     dim = config.dim // config.heads * (heads := _next(config.heads, way))
     latent = config.latent_dim and config.latent_dim * dim // config.dim
     return replace(config, dim=dim, heads=heads, hidden_dim=_next(config.hidden_dim, way), latent_dim=latent)
+
+
+def _depth(config: Config, way: int) -> Config:
+    """If some blocks are dense, every other one is."""
+    layers = _next(config.layers, way)
+    return replace(config, layers=layers, dense_layers=tuple(range(0, layers, 2)) if config.dense_layers else ())
 
 
 def _size(name: str, step: Callable[[int, int], int], config: Config, way: int) -> Config:
@@ -55,8 +64,21 @@ def _latent(config: Config) -> Config:
     return replace(config, latent_dim=latent, num_experts=_doubled(config.num_experts, way))
 
 
+def _weights(config: Config, way: int) -> Config:
+    """The gate's `scale`, which acts like a rate of the experts' own."""
+    if not registry.takes_option(name := gate_name(config.gate), "scale"):
+        raise ValueError(f"the gate {name} has no scale")
+    default, options = registry.defaults(name)["scale"], dict(config.gate_options)
+    scale = options.pop("scale", default) * 2.0**way
+    return replace(config, gate_options=options if scale == default else options | {"scale": scale})
+
+
 def _gate(name: str, **options: Any) -> dict[str, Change]:
-    return {f"the gate {name}": partial(replace, gate=name, gate_options=options)}
+    def change(config: Config) -> Config:
+        kept = {key: value for key, value in config.gate_options.items() if key == "scale"}
+        return replace(config, gate=name, gate_options=kept | options)
+
+    return {f"the gate {name}": change}
 
 
 def _both_ways(up: str, down: str, change: Callable[..., Config]) -> dict[str, Change]:
@@ -67,15 +89,27 @@ def _alternating(config: Config) -> Config:
     return replace(config, dense_layers=() if config.dense_layers else tuple(range(0, config.layers, 2)))
 
 
-def _in_order(changes: dict[str, Change], *first: str) -> dict[str, Change]:
+def _in_order(changes: Mapping[str, Change], *first: str) -> dict[str, Change]:
     """A short search should meet the likeliest gains."""
-    return {name: changes[name] for name in first} | changes
+    return {name: changes[name] for name in first if name in changes} | {**changes}
+
+
+def grown(config: Config, factor: float) -> Config:
+    """For `factor` times as long: about its root times the FLOPs a token, as Hoffmann et al. (2022) found best."""
+    for _ in range(round(math.log(factor, 4))):
+        config = _width(config, 1)
+    return config
+
+
+def sizes_first(changes: Mapping[str, Change]) -> dict[str, Change]:
+    """For a model that has `grown`, whose other settings are tuned."""
+    return _in_order(changes, "deeper", "twice the batch", "twice the experts", "narrower", "lower Muon rate")
 
 
 _ANY: dict[str, Change] = {
     **_both_ways("wider", "narrower", _width),
     **_both_ways("twice the batch", "half the batch", partial(_size, "batch", _doubled)),
-    **_both_ways("deeper", "shallower", partial(_size, "layers", _next)),
+    **_both_ways("deeper", "shallower", _depth),
     **_both_ways("higher Muon rate", "lower Muon rate", partial(_rates, ("muon_rate",))),
     "the other activation": _activation,
     **_both_ways("wider feed-forward", "narrower feed-forward", partial(_size, "hidden_dim", _next)),
@@ -88,15 +122,20 @@ _ROUTED: dict[str, Change] = {
     "a shared expert, or none": lambda config: replace(config, shared_experts=int(not config.shared_experts)),
     "every other block dense, or none": _alternating,
     "latent experts, or not": _latent,
+    **_both_ways("larger gate weights", "smaller gate weights", _weights),
     **_gate("quantile"),
     **_gate("smebu", bias_rate=0.01),
     **_gate("simbal", balance_weight=0.01),
     **_gate("expert_threshold", capacity_factor=2.0),
     **_gate("default_outputs"),
 }
-DENSE = _in_order(_ANY, "wider", "half the batch", "deeper", "shallower", "lower Muon rate", "the other activation")
+DENSE = _in_order(
+    _ANY,
+    *("lower Adam rates", "higher Muon rate", "narrower feed-forward", "wider feed-forward", "higher Adam rates"),
+    *("lower Muon rate", "deeper", "wider", "FP8, or not"),
+)
 SPARSE = _in_order(
     _ANY | _ROUTED,
-    *("every other block dense, or none", "twice the experts", "wider", "half the batch", "a shared expert, or none"),
-    *("finer experts", "half the experts", "shallower", "latent experts, or not", "the gate smebu"),
+    *("narrower", "smaller gate weights", "lower Adam rates", "deeper", "half the experts", "the gate quantile"),
+    *("narrower feed-forward", "twice the experts", "higher Muon rate", "every other block dense, or none"),
 )

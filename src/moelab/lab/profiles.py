@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from moelab.lab.config import Config
-from moelab.lab.corpus import LARGE, SMALL, Corpus, load_corpus
+from moelab.lab.corpus import HUGE, LARGE, SMALL, Corpus, load_corpus
 from moelab.ops.backends import resolve_backend
 
 
@@ -41,17 +41,19 @@ PROFILES = {
 
 
 class RaceSize(NamedTuple):
-    """The model from which both sides start, and each budget's seconds with each side's trials at it."""
+    """The text, the model from which both sides start, and each budget's seconds with each side's trials at it."""
 
+    corpus: str
     start: Config
     budgets: list[tuple[float, int]]
 
 
+_RACER = replace(_PAPER, activation="relu2", top_k=4, num_experts=64, dense_layers=(0, 2), half_weights=True)
 RACES = {
-    "smoke": RaceSize(_SMOKE, [(1e-4, 2)]),
-    "cpu": RaceSize(_CPU, [(2, 8)]),
-    "gpu": RaceSize(replace(_PAPER, eval_windows=1024, half_weights=True), [(10, 8)]),
-    "paper": RaceSize(replace(_PAPER, dim=384, layers=6, heads=6, hidden_dim=512, half_weights=True), [(30, 10)]),
+    "smoke": RaceSize(SMALL, _SMOKE, [(1e-4, 2)]),
+    "cpu": RaceSize(SMALL, _CPU, [(2, 8)]),
+    "gpu": RaceSize(LARGE, replace(_RACER, dim=384, heads=6, num_experts=32, eval_windows=1024), [(10, 8)]),
+    "paper": RaceSize(HUGE, replace(_RACER, dim=512, heads=8, hidden_dim=512, batch=256), [(30, 10)]),
 }
 
 

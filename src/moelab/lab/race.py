@@ -58,7 +58,7 @@ class Race:
         changes: Mapping[str, Mapping[str, Change]] = CHANGES,
         challenger: Change | None = None,
     ) -> dict[str, Any]:
-        """The whole race as a record. Each budget's search starts from the last one's champions.
+        """The whole race as a record. Each budget's search starts from the last one's champions, grown to suit it.
 
         `challenger` makes a third side of the MoE champion, which enters each final untuned.
         """
@@ -69,7 +69,12 @@ class Race:
             check_count("a budget's trials", trials, minimum=0)
         start = replace(start, top_k=start.top_k or 2, **_RULES)
         best = {DENSE: replace(start, dense=True), MOE: start}
+        last = None
         for seconds, trials in sorted(dict(map(tuple, budgets)).items()):
+            if last:
+                best = {side: designs.grown(config, seconds / last) for side, config in best.items()}
+                changes = {side: designs.sizes_first(own) for side, own in changes.items()}
+            last = seconds
             best = {side: self._search(side, best[side], changes[side], seconds, trials) for side in best}
             rivals = {MOE: best[MOE]} | ({CHALLENGER: replace(challenger(best[MOE]), **_RULES)} if challenger else {})
             for seed in seeds:
