@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from oracle import TOLERANCE, relative_error
 from torch import nn
 
 import moelab
@@ -38,14 +39,16 @@ def test_it_equals_nemotron_3s_layer(device):
     torch.testing.assert_close(results(ours(x).output, ours, names), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("gate", ["topk", "longcat"])
-def test_padding_gets_zero_and_its_nan_reaches_no_gradient(device, gate):
-    layer, x = moelab.MoE(32, 48, 16, gate, 2, bias=True, latent_dim=16).to(device), torch.randn(24, 32, device=device)
-    mask = torch.arange(24, device=device) % 3 > 0
+def test_padding_gets_zero_and_its_nan_reaches_no_gradient(device, gate, dtype):
+    """Sums over more rows go in another order, so they differ by their rounding."""
+    layer = moelab.MoE(32, 48, 16, gate, 2, bias=True, latent_dim=16).to(device, dtype)
+    x, mask = torch.randn(24, 32, device=device, dtype=dtype), torch.arange(24, device=device) % 3 > 0
     padded, bare = layer(x.masked_fill(~mask[:, None], math.nan), mask).output, layer(x[mask]).output
     assert not padded[~mask].any()
-    found = [torch.autograd.grad(y.square().sum(), [*layer.parameters()]) for y in (padded, bare)]
-    torch.testing.assert_close((padded[mask], found[0]), (bare, found[1]))
+    found = [[y, *torch.autograd.grad(y.square().sum(), [*layer.parameters()])] for y in (padded[mask], bare)]
+    assert all(relative_error(*pair) < TOLERANCE[dtype] for pair in zip(*found, strict=True))
 
 
 def test_it_compiles_whole_under_autocast_and_quantises(device):
