@@ -27,11 +27,9 @@ def _relu2_kernel(
     depth: int,
     TILE: "Tile",
 ) -> None:
-    across = tl.cdiv(width, TILE.columns)
+    down, across = tl.cdiv(stop, TILE.rows), tl.cdiv(width, TILE.columns)
     expert = tl.full((), 0, tl.int32)
-    for index in tl.range(
-        tl.program_id(0), tl.cdiv(stop, TILE.rows) * across, tl.num_programs(0), flatten=TILE.flatten
-    ):
+    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=TILE.flatten):
         first, column = index // across * TILE.rows, index % across * TILE.columns
         total = tl.zeros((TILE.rows, TILE.columns), tl.float32)
         for step in range(tl.cdiv(depth, TILE.depth)):

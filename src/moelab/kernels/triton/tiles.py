@@ -109,8 +109,11 @@ TABLE_NARROW = {
     16: {"matmul": Tile(16, NARROW, 256, 16, warps=2), "weight_grad": Tile(128, NARROW, 16, 16)},
 }
 
-# For `relu2` on Hopper.
-TABLE_RELU2 = {"forward": _HOPPER, "backward": _HOPPER._replace(slice=64)}
+# For `relu2` on Hopper. Its sums are short, so two programs share an SM: one multiplies during the other's epilogue.
+TABLE_RELU2 = {
+    "forward": Tile(128, 128, 64, 32, warps=8, resident=2, flatten=True, tma=True),
+    "backward": Tile(128, 128, 64, 64, resident=2, tma=True),
+}
 
 
 @cache
