@@ -136,6 +136,6 @@ DENSE = _in_order(
 )
 SPARSE = _in_order(
     _ANY | _ROUTED,
-    *("narrower", "smaller gate weights", "lower Adam rates", "deeper", "half the experts", "the gate quantile"),
-    *("narrower feed-forward", "twice the experts", "higher Muon rate", "every other block dense, or none"),
+    *("smaller gate weights", "lower Adam rates", "narrower", "the gate quantile", "deeper", "half the experts"),
+    *("higher Muon rate", "finer experts", "twice the experts", "every other block dense, or none"),
 )

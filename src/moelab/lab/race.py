@@ -9,6 +9,7 @@ with its own schedule, since a run that is cut short has not cooled down.
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -69,12 +70,10 @@ class Race:
             check_count("a budget's trials", trials, minimum=0)
         start = replace(start, top_k=start.top_k or 2, **_RULES)
         best = {DENSE: replace(start, dense=True), MOE: start}
-        last = None
-        for seconds, trials in sorted(dict(map(tuple, budgets)).items()):
-            if last:
-                best = {side: designs.grown(config, seconds / last) for side, config in best.items()}
+        for (shorter, _), (seconds, trials) in pairwise([(0, 0), *sorted(dict(map(tuple, budgets)).items())]):
+            if shorter:
+                best = {side: designs.grown(config, seconds / shorter) for side, config in best.items()}
                 changes = {side: designs.sizes_first(own) for side, own in changes.items()}
-            last = seconds
             best = {side: self._search(side, best[side], changes[side], seconds, trials) for side in best}
             rivals = {MOE: best[MOE]} | ({CHALLENGER: replace(challenger(best[MOE]), **_RULES)} if challenger else {})
             for seed in seeds:
