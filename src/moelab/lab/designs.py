@@ -136,6 +136,6 @@ DENSE = _in_order(
 )
 SPARSE = _in_order(
     _ANY | _ROUTED,
-    *("smaller gate weights", "lower Adam rates", "narrower", "the gate quantile", "deeper", "half the experts"),
+    *("smaller gate weights", "narrower", "lower Adam rates", "the gate quantile", "deeper", "half the experts"),
     *("higher Muon rate", "finer experts", "twice the experts", "every other block dense, or none"),
 )
