@@ -104,8 +104,8 @@ class Study:
         print(f"{sum(map(len, runs.values()))} runs on {first['corpus']['name']}.", _origin(first["environment"]))
         origins = {arm: _origin(own[0]["environment"]) for arm, own in runs.items()}
         for origin in [*dict.fromkeys(origins.values())][1:]:
-            self._notes[origin] = f"Runs of {', '.join(arm for arm in runs if origins[arm] == origin)}: {origin}"
-            print(self._notes[origin])
+            print(note := f"Runs of {', '.join(arm for arm in runs if origins[arm] == origin)}: {origin}")
+            self._notes[note] = note
         if (epochs := max(run.get("epochs", 0) for own in runs.values() for run in own)) > 1:
             print(f"A run reads this text up to {epochs:.1f} times, so the models with more parameters may overfit it.")
         return runs
