@@ -66,6 +66,12 @@ def test_each_side_finds_its_best_and_the_ratio_is_the_laws(worth):
     assert finish.ratios().iloc[0, 2].startswith("0.80 ")
 
 
+@pytest.mark.parametrize(("worth", "seconds"), [(1, [7.07, 10, 14.14]), (1.5, [7.07, 10]), (2, [7.07, 5])])
+def test_a_final_ends_with_the_two_runs_around_the_loss(worth, seconds):
+    finals = finished(Lawful(worth)).finals
+    assert finals[finals["side"] == MOE]["seconds"].tolist() == pytest.approx(seconds * 3, abs=0.01)
+
+
 def test_a_rival_beyond_the_longest_or_shortest_run_is_never_flattered():
     slow, fast = finished(Lawful(0.2)).sooner(10), finished(Lawful(50)).sooner(10)
     assert (described(slow), judged(slow, 1)) == ("not reached on 3 of 3 seeds", "missed")

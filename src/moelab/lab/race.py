@@ -120,9 +120,9 @@ class Race:
 
         target = loss(DENSE, dense, 0)
         for side, config in rivals.items():
-            reached = loss(side, config, 0) <= target
-            for rung in range(1, _RUNGS + 1):
-                if (loss(side, config, -rung if reached else rung) <= target) != reached:
+            reached = loss(side, config, -1) <= target  # a rival that is well ahead is spared the whole budget
+            for rung in range(-2, -_RUNGS - 1, -1) if reached else range(_RUNGS + 1):
+                if (loss(side, config, rung) <= target) != reached:
                     break
 
     def _timed(self, config: Config, seconds: float, *, curve: bool = False) -> Row:
