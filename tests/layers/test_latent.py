@@ -42,13 +42,14 @@ def test_it_equals_nemotron_3s_layer(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("gate", ["topk", "longcat"])
 def test_padding_gets_zero_and_its_nan_reaches_no_gradient(device, gate, dtype):
-    """Sums over more rows go in another order, so they differ by their rounding."""
     layer = moelab.MoE(32, 48, 16, gate, 2, bias=True, latent_dim=16).to(device, dtype)
     x, mask = torch.randn(24, 32, device=device, dtype=dtype), torch.arange(24, device=device) % 3 > 0
     padded, bare = layer(x.masked_fill(~mask[:, None], math.nan), mask).output, layer(x[mask]).output
     assert not padded[~mask].any()
     found = [[y, *torch.autograd.grad(y.square().sum(), [*layer.parameters()])] for y in (padded[mask], bare)]
     assert all(relative_error(*pair) < TOLERANCE[dtype] for pair in zip(*found, strict=True))
+    if (device.type, dtype) != ("cuda", torch.float32):  # there sums over more rows round differently
+        torch.testing.assert_close(*found)
 
 
 def test_it_compiles_whole_under_autocast_and_quantises(device):
