@@ -31,6 +31,13 @@ def test_every_tile(family, tokens, dim, hidden_dim, force_tiles, device):
     )
 
 
+def test_rows_that_start_at_an_odd_address(force_tiles, device):
+    force_tiles("hopper", 128)
+    layer = Relu2FeedForward(16, 32, "triton").to(device, torch.half)
+    x = torch.randn(1 + 5 * 16, device=device, dtype=torch.half)[1:].view(5, 16)
+    assert torch.equal(layer(x), layer(x.clone()))
+
+
 def test_the_twin(device):
     check(Relu2FeedForward(17, 35, "reference"), 21, torch.float64, device)
 

@@ -52,6 +52,11 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def aligned(rows: Tensor) -> Tensor:
+    """A copy costs less than slower kernels would, and keeps the rows' address out of the choice."""
+    return rows if rows.data_ptr() % 16 == 0 else rows.clone()
+
+
 def in_one_dtype(
     x: Tensor, w1: Tensor, w2: Tensor, b1: Tensor | None, b2: Tensor | None, precision: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:

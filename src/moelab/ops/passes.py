@@ -25,6 +25,7 @@ from moelab.kernels.schemes import TRAINING, TRAINING_TOKENS, count_blocks
 from moelab.kernels.weight import Reuse, Rows, Weight
 from moelab.ops.backends import resolve_backend
 from moelab.ops.ids import checked_ids
+from moelab.ops.operands import aligned
 from moelab.ops.select import choose, choose_decode
 from moelab.routing import Plan
 
@@ -88,7 +89,7 @@ def forward(
         return y, unwritten_pre(y, 0, up.shape[1], call.precision) if keep else None, Extras()
     if first.scales is not None and (keep or last.adapter):
         up = up._replace(exact=True)
-    x = call.factor(up, given := Rows(_aligned(x.values), x.scales), tokens=True)
+    x = call.factor(up, given := Rows(aligned(x.values), x.scales), tokens=True)
     whole = w1 and w2 and not (keep or up.rank or down.rank) and call.num_rows == experts.numel()
     if whole and (decode := choose_decode(call.backend, up, down, experts.shape[0])):
         return decode(x, w1, w2, experts, weights, lambda rows: call.factor(down, Rows(rows))), None, Extras()
@@ -123,7 +124,7 @@ def backward(
     out, so that it is freed before any weight gradient is made.
     """
     w1, w2, weights = saved["w1"], saved["w2"], saved["weights"]
-    x, d_out, grads = Rows(_aligned(saved["x"])), Rows(_aligned(dy)), {}
+    x, d_out, grads = Rows(aligned(saved["x"])), Rows(aligned(dy)), {}
     back = (w2 or w1).transpose(call.dtype)
     product = call.product(back, call.activation)
     kernels, d_pre = choose(call.backend, product), d_out
@@ -132,7 +133,7 @@ def backward(
         as_sorted = replace(plan, tokens=torch.arange(call.num_rows, dtype=plan.tokens.dtype, device=dy.device))
 
     if w2 and {*wanted} != {"b2"}:
-        pre = x if w1 is None else Rows(_aligned(saved["pre"].values), saved.pop("pre").scales)
+        pre = x if w1 is None else Rows(aligned(saved["pre"].values), saved.pop("pre").scales)
         factors = call.factor(product, d_out, tokens=True), call.weight(product, back, weights, True)
         keep, low = any(name.startswith("w2") for name in wanted), call.low(d_out, back, plan, gather=True)
         d_pre, grads["weights"], weighted = kernels.activation_grad(*factors, pre, weights, plan, keep=keep, low=low)
@@ -192,11 +193,6 @@ def _weight_grad(
     if is_transposed(weight):
         return kernels.weight_grad(right, left, plan, gather_left=not gather_left).mT
     return kernels.weight_grad(left, right, plan, gather_left=gather_left)
-
-
-def _aligned(rows: Tensor) -> Tensor:
-    """A copy costs less than slower kernels would, and keeps the rows' address out of the choice."""
-    return rows if rows.data_ptr() % 16 == 0 else rows.clone()
 
 
 def _zero_spare(rows: Tensor, plan: Plan) -> Tensor:

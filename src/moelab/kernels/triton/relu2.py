@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moelab.kernels.interface import Product
 from moelab.kernels.triton.operands import (
     Operand,
     load_rows,
@@ -14,6 +15,7 @@ from moelab.kernels.triton.operands import (
     weight_operand,
 )
 from moelab.kernels.triton.tiles import Tile, choose_relu2
+from moelab.kernels.weight import Weight
 
 
 @triton.jit
@@ -48,8 +50,9 @@ def _relu2_kernel(
 
 
 def product(rows: Tensor, weight: Tensor, hidden: Tensor | None) -> Tensor:
-    """`rows`, `hidden`, and `weight` or its transpose are contiguous."""
-    tile, out = choose_relu2(rows, weight, hidden is not None), rows.new_empty(len(rows), len(weight))
+    """`rows`, `hidden`, and `weight` or its transpose are contiguous, and the first two are aligned."""
+    tile = choose_relu2(Product.of(Weight(weight[None]), rows.dtype, len(rows)), hidden is not None)
+    out = rows.new_empty(len(rows), len(weight))
     factors = row_operand(rows, tile, tile.rows, tile.depth), weight_operand(weight[None], tile)
     sliced = (row_operand(each, tile, tile.rows, tile.slice) for each in (hidden, out))
     grid = tile.grid(triton.cdiv(len(rows), tile.rows) * triton.cdiv(len(weight), tile.columns), rows.device)

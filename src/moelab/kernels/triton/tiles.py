@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from torch import Tensor
 from triton import next_power_of_2
 
 from moelab.kernels.activations import IDENTITY
@@ -154,11 +153,10 @@ def _look_up(kernel: str, product: Product) -> Tile:
     return tile._replace(slice=tile.slice // 2) if paired else tile
 
 
-def choose_relu2(rows: Tensor, weight: Tensor, backward: bool) -> Tile:
-    if rows.dtype == torch.float32:
+def choose_relu2(product: Product, backward: bool) -> Tile:
+    if product.dtype == torch.float32:
         return TABLE["fp32", 128]["matmul"]
-    aligned = not any(size % 16 for size in (*weight.shape, weight.data_ptr(), rows.data_ptr()))
-    if aligned and card_family(rows.device) == "hopper":
+    if _suits_tma("matmul", product) and card_family(product.device) == "hopper":
         return TABLE_RELU2["backward" if backward else "forward"]
     return TABLE["portable", 128]["matmul"]
 

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from moelab.layers.experts import FeedForward
 from moelab.ops.backends import running_on
-from moelab.ops.operands import follow_autocast
+from moelab.ops.operands import aligned, follow_autocast
 from moelab.ops.select import choose_twin
 
 
 @torch.library.custom_op("moelab::relu2_product", mutates_args=())
 def _product(rows: Tensor, weight: Tensor, hidden: Tensor | None, backend: str) -> Tensor:
     with running_on(rows.device):
-        return choose_twin("relu2", "product", backend, rows)(rows.contiguous(), weight, hidden)
+        return choose_twin("relu2", "product", backend, rows)(aligned(rows.contiguous()), weight, hidden)
 
 
 @_product.register_fake
