@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_count
-from moelab.lab.corpus import SMALL, cache_dir, files, layout, split
+from moelab.lab.corpus import SMALL, cache_dir, layout, split
 from moelab.lab.corpus.cores import progress
-from moelab.lab.corpus.load import BUILT_IN
+from moelab.lab.corpus.load import BUILT_IN, find_files
 
 TOKENS, HELD_OUT_TOKENS, MAX_LENGTH = 12_000, 4_000, 512
 _CHARACTERS = 16  # that are kept for each token wanted, which is more than any ordinary text needs
@@ -204,7 +204,8 @@ def _documents(sources: list[str], text_field: str) -> Iterator[tuple[str, split
         raise ValueError(f"the corpus {repeated[0]} is given twice")
     names = [Path(source).resolve().name if source in (".", "..") else Path(source).name for source in sources]
     cache = cache_dir().resolve()
-    found = [_files(source, cache) for source in sources]  # so that a wrong path fails before any is read
+    # All at once, so that a wrong path fails before any is read.
+    found = [[] if source in BUILT_IN else find_files(source, cache) for source in sources]
     for source, name, own in zip(sources, names, found, strict=True):
         name = name if names.count(name) == 1 and name else source
         with TemporaryDirectory() as scratch:
@@ -213,14 +214,6 @@ def _documents(sources: list[str], text_field: str) -> Iterator[tuple[str, split
             for document in read or layout.read(source, own, text_field, 2**32, Path(scratch)):
                 domain = (len(sources) == 1 and document.domain) or name
                 yield domain.encode(errors="replace").decode(), document._replace(content=_text(document, source))
-
-
-def _files(source: str, cache: Path) -> list[files.File]:
-    if source in BUILT_IN:
-        return []
-    if source.startswith("builtin:"):
-        raise ValueError(f"the built-in corpora are {', '.join(BUILT_IN)}; got {source}")
-    return files.download(source) if source.startswith("hf:/") else files.find(Path(source).expanduser(), exclude=cache)
 
 
 def _text(document: split.Document, source: str) -> Iterator[str]:

@@ -47,23 +47,29 @@ def load_corpus(
     chosen = Vocabulary(vocab_size or 256) if tokenizer is None else Vocabulary.of(tokenizer)
     given = None if vocab_size is None and tokenizer is None else chosen.size
     cache, address = cache_dir().resolve(), str(source)
-    if source in (None, SMALL, UNCUT):
+    if source is None or source in (SMALL, UNCUT):
         uncut = source == UNCUT
         name = f"{django.NAME}-uncut" if uncut else django.NAME
         return _cached(name, django.SHA256, lambda _: django.read(cache), chosen.for_text(), cache, keep_copies=uncut)
     if source in large.CORPORA:
         return _cached(*large.CORPORA[address], lambda _: large.read(address, cache), chosen.for_text(), cache)
-    if isinstance(source, str) and source.startswith("builtin:"):
-        raise ValueError(f"the built-in corpora are {', '.join(BUILT_IN)}; got {address}")
     if address.startswith("hf:/"):
-        name, found = address.partition("datasets/")[2].rstrip("/"), files.download(address)
+        name = address.partition("datasets/")[2].rstrip("/")
     else:
         path = Path(address).expanduser()
         if all((path / name).is_file() for name in ("manifest.json", "train.bin", "held_out.bin")):
             return _prepared(path, given)
-        name, found = path.resolve().name if path.name in ("", "..") else path.name, files.find(path, exclude=cache)
-    read = partial(layout.read, address, found, text_field, given)
+        name = path.resolve().name if path.name in ("", "..") else path.name
+    read = partial(layout.read, address, found := find_files(source, cache), text_field, given)
     return _cached(name, [text_field, *map(_version, found)], read, chosen, cache)
+
+
+def find_files(source: str | Path, cache: Path) -> list[files.File]:
+    """Those of a corpus that is not `BUILT_IN`."""
+    address = str(source)
+    if isinstance(source, str) and source.startswith("builtin:"):
+        raise ValueError(f"the built-in corpora are {', '.join(BUILT_IN)}; got {source}")
+    return files.download(address) if address.startswith("hf:/") else files.find(Path(source).expanduser(), cache)
 
 
 def _prepared(folder: Path, vocab_size: int | None) -> Corpus:
