@@ -90,10 +90,19 @@ def test_a_longer_budget_starts_from_the_grown_champions_and_tries_sizes_first()
     for side in (DENSE, MOE):
         first, second = (trials[(trials["side"] == side) & (trials["budget"] == budget)] for budget in (5, 20))
         champion = Config.from_json(first[first["gain"] > 0]["config"].iloc[-1])
-        assert second["change"].tolist()[:2] == [START, "deeper"]
+        assert second["change"].tolist()[:2] == [START, "twice the batch"]
         start = Config.from_json(second["config"].iloc[0])
-        assert start == replace(champion, dim=96, heads=3, hidden_dim=96, steps=start.steps)
+        latent = champion.latent_dim and 48
+        assert start == replace(champion, dim=96, heads=3, hidden_dim=96, latent_dim=latent, steps=start.steps)
     assert [designs.grown(BASE, factor).dim for factor in (1.5, 4, 16)] == [64, 96, 128]
+
+
+def test_every_change_has_its_turn_before_one_that_gained_has_another():
+    changes = {name: designs.DENSE[name] for name in ("deeper", "wider")}
+    trials = finished(Lawful(), 3, changes=dict.fromkeys((DENSE, MOE), changes)).trials
+    dense = trials[trials["side"] == DENSE]
+    assert dense["change"].tolist() == [START, "deeper", "wider", "deeper"]
+    assert (dense["gain"] > 0).tolist() == [False, True, False, True]
 
 
 def test_a_divergence_costs_a_trial_and_an_impossible_model_none():

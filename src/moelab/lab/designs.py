@@ -37,6 +37,11 @@ def _depth(config: Config, way: int) -> Config:
     return replace(config, layers=layers, dense_layers=tuple(range(0, layers, 2)) if config.dense_layers else ())
 
 
+def _shape(config: Config, way: int) -> Config:
+    """Depth for width, which a step in either alone may be too large to find."""
+    return _depth(_width(config, -way), way)
+
+
 def _size(name: str, step: Callable[[int, int], int], config: Config, way: int) -> Config:
     sizes: dict[str, Any] = {name: step(getattr(config, name), way)}
     return replace(config, **sizes)
@@ -103,13 +108,18 @@ def grown(config: Config, factor: float) -> Config:
 
 def sizes_first(changes: Mapping[str, Change]) -> dict[str, Change]:
     """For a model that has `grown`, whose other settings are tuned."""
-    return _in_order(changes, "deeper", "twice the batch", "twice the experts", "narrower", "lower Muon rate")
+    return _in_order(
+        changes,
+        *("twice the batch", "twice the experts", "deeper", "lower Muon rate", "every other block dense, or none"),
+        *("deeper and narrower", "FP8, or not"),
+    )
 
 
 _ANY: dict[str, Change] = {
     **_both_ways("wider", "narrower", _width),
     **_both_ways("twice the batch", "half the batch", partial(_size, "batch", _doubled)),
     **_both_ways("deeper", "shallower", _depth),
+    **_both_ways("deeper and narrower", "shallower and wider", _shape),
     **_both_ways("higher Muon rate", "lower Muon rate", partial(_rates, ("muon_rate",))),
     "the other activation": _activation,
     **_both_ways("wider feed-forward", "narrower feed-forward", partial(_size, "hidden_dim", _next)),

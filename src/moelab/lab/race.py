@@ -82,18 +82,17 @@ class Race:
         return {"environment": environment, "corpus": self.corpus.name, "rows": self.rows}
 
     def _search(self, side: str, best: Config, changes: Mapping[str, Change], budget: float, trials: int) -> Config:
-        """A change that gains is tried again at once. It ends early if no change of the champion is left to try."""
+        """Goes round the changes, and ends early if none of the champion is left to try."""
         best = replace(best, seed=TUNING_SEED, eval_split="validation")
         lowest, tried = self._note(side, budget, START, self._timed(best, budget), gain=0.0)["loss"], [best]
         settled = False
         while not settled:
             settled = True
             for name, change in changes.items():
-                while len(tried) <= trials and (config := self._changed(best, change)) and config not in tried:
+                if len(tried) <= trials and (config := self._changed(best, change)) and config not in tried:
                     tried.append(config)
-                    if (gain := self._trial(side, budget, name, config, lowest)) <= 0:
-                        break
-                    best, lowest, settled = config, lowest - gain, False
+                    if (gain := self._trial(side, budget, name, config, lowest)) > 0:
+                        best, lowest, settled = config, lowest - gain, False
         return best
 
     def _trial(self, side: str, budget: float, change: str, config: Config, lowest: float) -> float:
