@@ -92,8 +92,8 @@ def _loss_axis(axes: Axes, side: str, losses: pd.DataFrame, less: str) -> None:
     axis = getattr(axes, f"{side}axis")
     getattr(axes, f"set_{side}scale")("symlog", linthresh=_NEAR)
     getattr(axes, f"set_{side}lim")(losses.min(axis=None) - _NEAR / 3, None)
-    ticks = np.array([0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5])
-    axis.set_major_locator(FixedLocator([*-ticks, 0, *ticks]))
+    # Fewer below 0, where the signs take room.
+    axis.set_major_locator(FixedLocator([-5, -1, -0.2, -0.05, -0.02, 0, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5]))
     axis.set_major_formatter("{x:g}")
     axis.set_minor_locator(FixedLocator([]))
     axis.set_label_text(f"causal held-out loss less {less}\n(nats per token, logarithmic beyond {_NEAR})")
