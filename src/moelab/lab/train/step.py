@@ -157,6 +157,7 @@ class Stepper:
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096))
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # the compiler's note to itself
+                warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # routers take fp32 on purpose
             yield
 
     def uncompiled(self) -> Any:
