@@ -369,13 +369,6 @@ def test_a_gate_module_that_does_not_fit():
         moelab.MoE(3, 5, 4, Pair())(x)
 
 
-@pytest.fixture
-def fresh_compiler():
-    torch.compiler.reset()
-    yield
-    torch.compiler.reset()
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize(

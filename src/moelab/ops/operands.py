@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moelab.checks import check_choice, check_count, check_tensor, refuse_jit_trace
 from moelab.kernels.activations import find_activation
+from moelab.ops.fence import fenced
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PRECISIONS = (None, "fp8", "fp8_reuse")
@@ -33,8 +34,8 @@ def with_weighed_inputs(
 ) -> Tensor:
     """`run` with each route as a token of its own. An empty slot's token or weight may be NaN."""
     filled = (experts >= 0)[..., None]
-    inputs = (torch.where(filled, x[:, None], 0) * torch.where(filled, weights[..., None], 0)).to(x.dtype)
-    outputs = run(inputs.flatten(0, 1), experts.reshape(-1, 1), torch.ones_like(weights).view(-1, 1))
+    inputs = torch.where(filled, fenced(x)[:, None], 0) * torch.where(filled, weights[..., None], 0)
+    outputs = run(inputs.to(x.dtype).flatten(0, 1), experts.reshape(-1, 1), torch.ones_like(weights).view(-1, 1))
     return outputs.unflatten(0, experts.shape).sum(1, dtype=x.dtype)
 
 
