@@ -33,9 +33,9 @@ def with_weighed_inputs(
     run: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, experts: Tensor, weights: Tensor
 ) -> Tensor:
     """`run` with each route as a token of its own. An empty slot's token or weight may be NaN."""
-    filled = (experts >= 0)[..., None]
-    inputs = torch.where(filled, fenced(x)[:, None], 0) * torch.where(filled, weights[..., None], 0)
-    outputs = run(inputs.to(x.dtype).flatten(0, 1), experts.reshape(-1, 1), torch.ones_like(weights).view(-1, 1))
+    x, filled = fenced(x), (experts >= 0)[..., None]
+    inputs = (torch.where(filled, x[:, None], 0) * torch.where(filled, weights[..., None], 0)).to(x.dtype)
+    outputs = run(inputs.flatten(0, 1), experts.reshape(-1, 1), torch.ones_like(weights).view(-1, 1))
     return outputs.unflatten(0, experts.shape).sum(1, dtype=x.dtype)
 
 
