@@ -201,9 +201,9 @@ def test_every_way_to_differentiate(derivative, device):
     torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
 def test_a_compiled_gate_is_still_fused(device):
     graphs = []
-    torch.compiler.reset()
     compiled = torch.compile(Weights("cuda").to(device), fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     compiled(torch.randn(9, 16, device=device))
     assert "moelab.gate" in graphs[0].code
@@ -221,9 +221,9 @@ def test_second_derivatives(name, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "options"), [("deepseek_v3", {}), ("switch", {"jitter": 0.0}), ("swipe", {})])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_one_graph_serves_any_number_of_tokens(name, options, device):
     gate = gates.create(name, 8, 32, backend="cuda", **options).to(device)
-    torch.compiler.reset()
     compiled = torch.compile(gate, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (11, 23):
         x = torch.randn(tokens, 8, device=device)
@@ -242,11 +242,10 @@ def test_a_layers_named_backend_reaches_a_built_gate():
 
 
 @pytest.mark.parametrize("name", ["gshard", "remoe", "noisy_topk"])
-@pytest.mark.usefixtures("poisoned")  # which is deterministic mode
+@pytest.mark.usefixtures("fresh_compiler", "poisoned")  # the latter is deterministic mode
 def test_in_deterministic_mode_a_compiled_gate_adds_by_no_scatter(name, device):
     """The compiler would leave each to a sort."""
     gate, x, graphs = gates.create(name, 8, 16, backend="cuda").to(device).eval(), torch.randn(11, 8, device=device), []
-    torch.compiler.reset()
     backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or make_boxed_func(graph))
     (actual, grads), (expected, eager_grads) = step(torch.compile(gate, backend=backend), x), step(gate, x)
     torch.testing.assert_close((actual.weights, actual.losses, grads), (expected.weights, expected.losses, eager_grads))

@@ -185,12 +185,12 @@ def test_float32_tokens_meet_bfloat16_experts(device):
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_compiles_whole(family, dynamic, device, monkeypatch):
     module = experts_of(tiny_model(family, device))[0]
     monkeypatch.undo()
     inputs = module_inputs(module, device)
     expected = module_results(module, "eager", *inputs)
-    torch.compiler.reset()
     module.compile(fullgraph=True, dynamic=dynamic, backend="aot_eager")
     assert_same(module_results(module, "moelab", *inputs), expected)
 

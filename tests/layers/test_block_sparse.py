@@ -120,8 +120,8 @@ def test_autocast(backend, case, device):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_compiles_to_one_graph_for_any_token_count(compiler, device):
-    torch.compiler.reset()
     module = Experts(32, 16, 4, bias=True, block_size=64).to(device)
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=compiler)
 

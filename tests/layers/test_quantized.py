@@ -228,8 +228,8 @@ def test_gradients_reach_the_tokens_and_the_gate(scheme, x, device):
 
 
 @pytest.mark.parametrize(("scheme", "grad"), [("int8_rotated", False), ("fp8_block", True)], indirect=["scheme"])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_compiles_as_one_graph(scheme, grad, x, device):
-    torch.compiler.reset()
     layer = moelab.quantize(build(device), scheme)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.set_grad_enabled(grad):

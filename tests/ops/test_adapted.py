@@ -70,8 +70,8 @@ def recomputed(*arguments):
 
 @pytest.mark.parametrize("scheme", [None, "mxfp4", "int8"])
 @pytest.mark.parametrize("way", ["apart", "recomputed", "compiled"])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_other_ways_to_call(scheme, way, case):
-    torch.compiler.reset()
     compiled = torch.compile(routed_experts, fullgraph=True, backend="aot_eager")
     function = {"apart": apart, "recomputed": recomputed, "compiled": compiled}[way]
     Adapted(case, scheme, 8).check("auto", ROUNDED_ROWS if scheme == "int8" else None, function=function)

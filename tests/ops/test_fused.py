@@ -180,10 +180,10 @@ def test_backward_keeps_only_the_inputs_the_pre_activation_and_a_few_indices(bac
 
 @pytest.mark.parametrize("names", [("w1",), ("w2",), ("w1", "w2")], ids=" ".join)
 @pytest.mark.parametrize(("tokens", "compiled"), [(0, False), (9, False), (9, True)])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_a_transposed_weight_gets_a_transposed_gradient(backend, names, tokens, compiled, device):
     """Or autograd would copy it."""
     case = Case.random(tokens, 32, 16, 4, 2, activation=GPT_OSS, bias=True, device=device).transposed(*names)
-    torch.compiler.reset()
     function = torch.compile(fused_moe, fullgraph=True, backend="aot_eager") if compiled else fused_moe
     case.check(backend, function=function)
     weights = [case.inputs[name].requires_grad_() for name in ("w1", "w2")]

@@ -128,8 +128,8 @@ def test_results_repeat_whatever_autocast_and_the_grad_mode_are(dtypes, device):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_one_graph_gives_the_same_bits_for_any_number_of_tokens(compiler, device):
-    torch.compiler.reset()
     compiled = torch.compile(project, fullgraph=True, dynamic=True, backend=compiler)
     for tokens, stance in ((9, "default"), (MANY, "fail_on_recompile")):
         given = operands(device, (BF16, FP32), tokens)
@@ -211,9 +211,9 @@ def test_whatever_else_reads_the_tokens_gets_them_in_fp32(how, device):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_a_compiled_gate_has_the_logits_of_the_eager_one(compiler, device):
     gate, x = gates.create("deepseek_v3", 64, 16).to(device, BF16), operands(device, tokens=30)[0]
-    torch.compiler.reset()
     actual, expected = torch.compile(gate, fullgraph=True, backend=compiler)(x), gate(x)
     assert torch.equal(actual.logits, expected.logits)
     grads = [torch.autograd.grad(r.weights.square().sum() + r.aux_loss, gate.score.weight) for r in (actual, expected)]
