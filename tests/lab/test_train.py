@@ -12,6 +12,7 @@ from moelab import gates
 from moelab.lab.config import RECIPES, Config
 from moelab.lab.corpus import load_corpus
 from moelab.lab.counts import count
+from moelab.lab.profiles import PROFILES, RACES
 from moelab.lab.sweep import run_key
 from moelab.lab.train import checkpoint, train
 from moelab.lab.train.evaluate import evaluate, pick_windows
@@ -75,10 +76,19 @@ def test_the_cuda_graph_equals_eager_steps(gate, corpus, device):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+COMPILED = {  # Inductor fuses by size, so these include the profiles' own
+    "dense": replace(SMALL, dense=True, context=64, batch=64),
+    "deepseek_v3": replace(SMALL, gate="deepseek_v3", top_k=2, context=64, batch=64),
+    "llama4 at gpu": replace(PROFILES["gpu"].config, gate="llama4", top_k=2),
+    "the race's MoE": replace(RACES["paper"].start, dense_layers=(), deterministic=False),
+    "the race's dense model": replace(RACES["paper"].start, dense_layers=(), deterministic=False, dense=True),
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{"dense": True}, {"gate": "deepseek_v3", "top_k": 2}], ids=str)
-def test_compiling_changes_the_gradients_only_by_rounding(options, corpus, device):
-    config, grads = replace(SMALL, init="uniform", layers=1, context=64, batch=64, cuda_graph=False, **options), []
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiling_changes_the_gradients_only_by_rounding(name, corpus, device):
+    config, grads = replace(COMPILED[name], init="uniform", layers=1, cuda_graph=False, replacement=True), []
     for compile in (False, True):
         (stepper := Stepper(replace(config, compile=compile), corpus, device))(0)
         grads.append([parameter.grad for parameter in stepper.model.parameters()])
