@@ -90,7 +90,7 @@ def test_a_longer_budget_starts_from_the_grown_champions_and_tries_sizes_first()
     for side in (DENSE, MOE):
         first, second = (trials[(trials["side"] == side) & (trials["budget"] == budget)] for budget in (5, 20))
         champion = Config.from_json(first[first["gain"] > 0]["config"].iloc[-1])
-        assert second["change"].tolist()[:2] == [START, "twice the batch"]
+        assert second["change"].tolist()[:2] == [START, "deeper"]
         start = Config.from_json(second["config"].iloc[0])
         latent = champion.latent_dim and 48
         assert start == replace(champion, dim=96, heads=3, hidden_dim=96, latent_dim=latent, steps=start.steps)
@@ -114,12 +114,23 @@ def test_a_divergence_costs_a_trial_and_an_impossible_model_none():
 
 def test_a_run_that_misses_its_time_is_made_again():
     finish = finished(Lawful(cold=2), trials=1)
-    assert finish.trials["seconds"].tolist() == pytest.approx([10] * 4, rel=1e-3)
+    assert finish.trials["seconds"].tolist() == pytest.approx([10, 10, 7.07, 7.07], rel=1e-3)
 
 
 def test_only_a_sides_first_run_pays_for_a_pace_that_always_errs_alike():
     finish = finished(race := Lawful(cold=2), trials=1)
     assert sum(config.eval_windows > 1 for config in race.trained) == len(finish.trials) + len(finish.finals) + 2
+
+
+def test_a_model_whose_pace_changes_misses_its_time_only_once():
+    class Tiring(Lawful):
+        def _train(self, config):
+            run = super()._train(config)
+            return run | {"step_ms": [ms * (1.5 if config.eval_split == "test" else 1) for ms in run["step_ms"]]}
+
+    finish = finished(race := Tiring(), trials=1)
+    assert sum(config.eval_split == "test" for config in race.trained) == len(finish.finals) + 2
+    assert finish.finals[finish.finals["side"] == DENSE]["seconds"].tolist() == pytest.approx([10] * 3, rel=1e-3)
 
 
 def test_a_card_without_fp8_spends_no_trial_on_it(monkeypatch):

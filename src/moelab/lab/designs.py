@@ -110,8 +110,8 @@ def sizes_first(changes: Mapping[str, Change]) -> dict[str, Change]:
     """For a model that has `grown`, whose other settings are tuned."""
     return _in_order(
         changes,
-        *("twice the batch", "twice the experts", "deeper", "lower Muon rate", "every other block dense, or none"),
-        *("deeper and narrower", "FP8, or not"),
+        *("deeper", "twice the batch", "twice the experts", "every other block dense, or none", "deeper and narrower"),
+        *("lower Muon rate", "FP8, or not"),
     )
 
 
@@ -141,11 +141,11 @@ _ROUTED: dict[str, Change] = {
 }
 DENSE = _in_order(
     _ANY,
-    *("lower Adam rates", "higher Muon rate", "narrower feed-forward", "wider feed-forward", "higher Adam rates"),
-    *("lower Muon rate", "deeper", "wider", "FP8, or not"),
+    *("higher Adam rates", "lower Muon rate", "wider feed-forward", "FP8, or not", "deeper", "wider"),
+    *("lower Adam rates", "higher Muon rate", "narrower feed-forward"),
 )
 SPARSE = _in_order(
     _ANY | _ROUTED,
-    *("smaller gate weights", "narrower", "lower Adam rates", "the gate quantile", "deeper", "half the experts"),
-    *("higher Muon rate", "finer experts", "twice the experts", "every other block dense, or none"),
+    *("narrower", "half the experts", "the gate quantile", "higher Adam rates", "higher Muon rate", "deeper"),
+    *("smaller gate weights", "finer experts", "twice the experts", "every other block dense, or none"),
 )

@@ -1,9 +1,9 @@
 """An MoE against a dense model, on the clock.
 
-Each side climbs from one start to its champion: it tries one change at a time for the whole budget, and keeps those
-that lower the validation loss. Then, on fresh seeds and the test split, the dense champion runs for the budget, and
-the MoE for shorter or longer times until two neighbours lie on both sides of that loss. Each of those is a whole run
-with its own schedule, since a run that is cut short has not cooled down.
+Each side climbs from one start to its champion: it tries one change at a time, and keeps those that lower the
+validation loss. Then, on fresh seeds and the test split, the dense champion runs for the budget, and the MoE for
+shorter or longer times until two neighbours lie on both sides of that loss. Each of those is a whole run with its own
+schedule, since a run that is cut short has not cooled down.
 """
 
 import statistics
@@ -50,6 +50,7 @@ class Race:
         self.rows: list[Row] = []
         # By `Config.dense`, the first whole run's step over its short run's: a card warms up, and a load evens out.
         self._drifts: dict[bool, float] = {}
+        self._paces: dict[str, float] = {}  # by short run, the seconds a step by which its latest whole run was planned
 
     def run(
         self,
@@ -84,7 +85,7 @@ class Race:
     def _search(self, side: str, best: Config, changes: Mapping[str, Change], budget: float, trials: int) -> Config:
         """Goes round the changes, and ends early if none of the champion is left to try."""
         best = replace(best, seed=TUNING_SEED, eval_split="validation")
-        lowest, tried = self._note(side, budget, START, self._timed(best, budget), gain=0.0)["loss"], [best]
+        lowest, tried = self._note(side, budget, START, self._timed(best, _aim(side, budget)), gain=0.0)["loss"], [best]
         settled = False
         while not settled:
             settled = True
@@ -98,7 +99,7 @@ class Race:
     def _trial(self, side: str, budget: float, change: str, config: Config, lowest: float) -> float:
         """How far its loss is below `lowest`."""
         try:
-            row = self._timed(config, budget)
+            row = self._timed(config, _aim(side, budget))
         except (FloatingPointError, torch.OutOfMemoryError) as error:
             self._note(side, budget, change, {"config": config.to_json(), "failed": type(error).__name__})
             return 0.0
@@ -114,13 +115,13 @@ class Race:
 
     def _final(self, dense: Config, rivals: Mapping[str, Config], budget: float, seed: int) -> None:
         def loss(side: str, config: Config, rung: int) -> float:
-            row = self._timed(replace(config, seed=seed, eval_split="test"), budget * 2 ** (rung / 2), curve=True)
+            row = self._timed(replace(config, seed=seed, eval_split="test"), _aim(side, budget, rung), curve=True)
             return self._note(side, budget, None, row)["loss"]
 
         target = loss(DENSE, dense, 0)
         for side, config in rivals.items():
-            reached = loss(side, config, -1) <= target  # a rival that is well ahead is spared the whole budget
-            for rung in range(-2, -_RUNGS - 1, -1) if reached else range(_RUNGS + 1):
+            reached = loss(side, config, 0) <= target
+            for rung in range(-1, -_RUNGS, -1) if reached else range(1, _RUNGS + 2):
                 if (loss(side, config, rung) <= target) != reached:
                     break
 
@@ -132,11 +133,11 @@ class Race:
         (pacing, slack), steps = _PACING[self.device.type], 0
         short = self._short(replace(config, steps=min(pacing, most)))
         pace = statistics.median(short["step_ms"][len(short["step_ms"]) // 2 :]) / 1e3
-        step = pace * self._drifts.get(config.dense, 1)
+        step = self._paces.get(model := str(short["config"]), pace * self._drifts.get(config.dense, 1))
         for _ in range(2):
             fitting = min(max(round(seconds / step), _FEWEST_STEPS), most)
             if abs(steps - fitting) > slack * fitting:
-                run = self._train(replace(config, steps=(steps := fitting)))
+                run, self._paces[model] = self._train(replace(config, steps=(steps := fitting))), step
                 step = statistics.mean(run["step_ms"]) / 1e3
         self._drifts.setdefault(config.dense, step / pace)
         row = {name: run[name] for name in ("config", "parameters", "epochs")} | run["speed"]
@@ -161,6 +162,11 @@ class Race:
             outcome = row.get("failed") or "loss {loss:.3f} in {seconds:.1f} s".format(**row)
             print(f"{budget:g} s, {side}, {change or f'the final on seed {seed}'}: {outcome}", flush=True)
         return row
+
+
+def _aim(side: str, budget: float, rung: int = 0) -> float:
+    """The seconds for which a side is tuned, times `rung` factors of √2. A rival means to arrive one factor early."""
+    return budget * 2 ** ((rung - (side != DENSE)) / 2)
 
 
 def with_gate(config: Config, gate: str | Factory) -> Config:
