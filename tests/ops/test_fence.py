@@ -1,26 +1,25 @@
-"""Weighed inputs under a compiler, behind a norm, as in a block of Llama 4."""
+"""Where the fence stands. Only a whole compiled block goes wrong without it, which tests/lab/test_train.py has."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import relative_error
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from moelab.ops import fused_moe
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-EXPERTS, HIDDEN = 4, 64
+TOKENS, DIM, EXPERTS, HIDDEN = 24, 32, 4, 64
 
 
-def gradients(compiler, tokens, dim, dtype, device, weigh_inputs=True):
+def gradients(compiler, device, weigh_inputs):
     torch.manual_seed(0)
-    (x, dy), weights = torch.randn(2, tokens, dim, device=device, dtype=dtype), torch.rand(tokens, 2, device=device)
-    w1, w2 = (torch.randn(EXPERTS, *shape).to(x) / 16 for shape in ((2 * HIDDEN, dim), (dim, HIDDEN)))
-    experts = torch.rand(tokens, EXPERTS, device=device).topk(2).indices
+    (x, dy), weights = torch.randn(2, TOKENS, DIM, device=device), torch.rand(TOKENS, 2, device=device)
+    w1, w2 = (torch.randn(EXPERTS, *shape).to(x) / 16 for shape in ((2 * HIDDEN, DIM), (DIM, HIDDEN)))
+    experts = torch.rand(TOKENS, EXPERTS, device=device).topk(2).indices
 
     def block(x, weights):
-        return x + fused_moe(F.rms_norm(x, (dim,)), w1, w2, experts, weights, weigh_inputs=weigh_inputs)
+        return x + fused_moe(F.rms_norm(x, (DIM,)), w1, w2, experts, weights, weigh_inputs=weigh_inputs)
 
     leaves = x.requires_grad_(), weights.requires_grad_()
     return torch.autograd.grad(compiler(block)(*leaves), leaves, dy)
@@ -37,13 +36,6 @@ def test_only_the_sum_over_weighed_inputs_is_fenced_and_no_gradient_changes(weig
     def compiled(block):
         return torch.compile(block, fullgraph=True, backend=aot_autograd(fw_compiler=note))
 
-    case = 24, 32, torch.float32, device, weigh_inputs
+    case = device, weigh_inputs
     torch.testing.assert_close(gradients(compiled, *case), gradients(lambda block: block, *case))
     assert operators.count(torch.ops.moelab.opaque_copy.default) == weigh_inputs
-
-
-@pytest.mark.gpu
-def test_inductor_gives_the_gradients_at_a_width_that_one_warp_sums(device):
-    case = 16384, 256, torch.bfloat16, device
-    for pair in zip(gradients(torch.compile, *case), gradients(lambda block: block, *case), strict=True):
-        assert relative_error(*pair) < 0.02
