@@ -198,6 +198,11 @@ def test_a_change_and_its_opposite_cancel_so_that_no_trial_is_spent_on_the_way_b
         assert any(designs.SPARSE[other](designs.SPARSE[name](start)) == start for other in names), name
 
 
+def test_fp8_comes_with_width_for_depth():
+    config = designs.DENSE["wider in FP8, or back"](replace(BASE, layers=6))
+    assert (config.precision, config.dim, config.layers) == ("fp8", 96, 4)
+
+
 def test_depth_keeps_every_other_block_dense_and_another_gate_the_size_of_the_weights():
     config = replace(BASE, layers=4, dense_layers=(0, 2))
     for name in ("deeper", "smaller gate weights", "the gate smebu"):

@@ -42,6 +42,15 @@ def _shape(config: Config, way: int) -> Config:
     return _depth(_width(config, -way), way)
 
 
+def _wide_in_fp8(config: Config) -> Config:
+    """Or back. FP8 pays only in a wide model, so each half of this change may lose alone."""
+    return _shape(_precision(config), 1 if config.precision else -1)
+
+
+def _precision(config: Config) -> Config:
+    return replace(config, precision=None if config.precision else "fp8")
+
+
 def _size(name: str, step: Callable[[int, int], int], config: Config, way: int) -> Config:
     sizes: dict[str, Any] = {name: step(getattr(config, name), way)}
     return replace(config, **sizes)
@@ -111,7 +120,7 @@ def sizes_first(changes: Mapping[str, Change]) -> dict[str, Change]:
     return _in_order(
         changes,
         *("deeper", "twice the batch", "twice the experts", "every other block dense, or none", "deeper and narrower"),
-        *("lower Muon rate", "FP8, or not"),
+        *("wider in FP8, or back", "lower Muon rate", "FP8, or not"),
     )
 
 
@@ -124,7 +133,8 @@ _ANY: dict[str, Change] = {
     "the other activation": _activation,
     **_both_ways("wider feed-forward", "narrower feed-forward", partial(_size, "hidden_dim", _next)),
     **_both_ways("higher Adam rates", "lower Adam rates", partial(_rates, ("learning_rate", "embedding_rate"))),
-    "FP8, or not": lambda config: replace(config, precision=None if config.precision else "fp8"),
+    "FP8, or not": _precision,
+    "wider in FP8, or back": _wide_in_fp8,
 }
 _ROUTED: dict[str, Change] = {
     **_both_ways("twice the experts", "half the experts", partial(_size, "num_experts", _doubled)),
