@@ -53,7 +53,7 @@ RACES = {
     "smoke": RaceSize(SMALL, _SMOKE, [(1e-4, 2)]),
     "cpu": RaceSize(SMALL, _CPU, [(2, 8)]),
     "gpu": RaceSize(LARGE, replace(_RACER, dim=384, heads=6, num_experts=32, eval_windows=1024), [(10, 8)]),
-    "paper": RaceSize(HUGE, replace(_RACER, dim=512, heads=8, hidden_dim=512, batch=256), [(30, 4)]),
+    "paper": RaceSize(HUGE, replace(_RACER, dim=512, heads=8, hidden_dim=512, batch=256), [(30, 4), (120, 4)]),
 }
 
 
