@@ -114,6 +114,14 @@ def test_notebooks_are_picked_by_part_of_their_name():
         notebooks.find_notebooks(ROOT / "notebooks", ["01", "99"])
 
 
+@pytest.mark.parametrize("content", [b"", b'{"cells": [\n<<<<<<< HEAD\n', b'{"cells": "\xff"}'])
+def test_a_damaged_notebook_is_named_before_any_other_runs(tmp_path, content):
+    shutil.copy(COMMITTED[0], tmp_path)
+    (tmp_path / "20_mine.ipynb").write_bytes(content)
+    with pytest.raises(ValueError, match=r"20_mine\.ipynb is not a notebook"):
+        notebooks.find_notebooks(tmp_path, ["00"])
+
+
 @pytest.mark.parametrize("path", COMMITTED, ids=lambda path: path.stem)
 def test_a_committed_notebook_has_literal_parameters_and_shows_the_published_run(path):
     # As committed, since exploring in JupyterLab changes the file and must not fail the tests.

@@ -24,6 +24,11 @@ def find_notebooks(folder: Path, wanted: Sequence[str] = ()) -> list[Path]:
     paths = sorted(folder.glob("[0-9]*.ipynb"))
     if not paths:
         raise FileNotFoundError(f"{folder} holds no notebooks; run this in a checkout of moelab")
+    for path in paths:  # the report reads them all, and only after the run
+        try:
+            json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not a notebook ({error}); restore it, or move it away") from None
     for word in wanted:
         if not any(word in path.stem for path in paths):
             raise ValueError(f"no notebook matches {word!r}; choose from {', '.join(path.stem for path in paths)}")
